@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 FOLDER = Path(__file__).parent
+SEED = 1
 NPY_FILES, NPY_VALUES = "npy_files", "npy_values"  # entries of tosa.npz that are no operator
 
 

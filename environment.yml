@@ -11,3 +11,5 @@ dependencies:
   - matplotlib-base
   - ipywidgets
   - pip
+  - pip:
+      - -e .

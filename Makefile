@@ -1,0 +1,44 @@
+# Each target first sets up .venv/: by conda if one is installed, otherwise by venv and pip.
+# `make CONDA= ...` chooses venv and pip, and PYTHON names the interpreter for that.
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+PYTHON := python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: lab test bench oclgrind setup
+
+lab: setup
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS) notebooks
+
+test: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2
+	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg notebooks
+
+bench: setup
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.install
+	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
+
+# Oclgrind exits with 0 whatever it finds. It reports on stderr, which pytest must let through.
+oclgrind: setup
+	oclgrind --data-races $(BIN)/pytest -m oclgrind --capture=sys $(ARGS) 2> .venv/oclgrind.log; \
+	status=$$?; cat .venv/oclgrind.log; test $$status = 0 && test ! -s .venv/oclgrind.log
+
+setup: .venv/.installed
+
+.venv/.installed: .venv/.created pyproject.toml
+	extras=lab,dev; test -d .venv/conda-meta || extras=$$extras,pocl; \
+	$(BIN)/python -m pip install --quiet --editable ".[$$extras]"
+	touch $@
+
+# An existing environment stays of its kind.
+.venv/.created: environment.yml
+ifneq ($(wildcard .venv/conda-meta),)
+	$(if $(CONDA),CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(CONDA)" env update --prefix "$(CURDIR)/.venv" --file environment.yml)
+else ifeq ($(wildcard .venv/pyvenv.cfg),)
+	$(if $(CONDA),"$(CONDA)" env create --yes --prefix "$(CURDIR)/.venv" --file environment.yml,\
+	$(PYTHON) -m venv .venv)
+endif
+	touch $@

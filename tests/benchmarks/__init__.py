@@ -1,0 +1,1 @@
+"""The scoreboard: our speed beside the fastest peer's. See README.md."""

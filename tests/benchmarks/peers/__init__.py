@@ -1,0 +1,1 @@
+"""Bindings to the peers that are C libraries."""

@@ -1,0 +1,68 @@
+"""float32 products on PoCL, with the operands already on the device. Shapes are M x N x K."""
+
+from functools import partial
+
+import numpy as np
+
+from benchmarks.board import Case, Row, Variant, normal, side
+from benchmarks.products import BOUNDS, DISTINCT_ROWS, label, openblas, product_error, repeat_rows
+
+SHAPES = [(1024, 1024, 1024), (256, 1536, 576), (333, 1000, 777), (2048, 2048, 2048)]
+
+
+def pocl():
+    """PoCL's device, and its place among all OpenCL devices."""
+    import pyopencl as cl
+
+    devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    for index, device in enumerate(devices):
+        if device.platform.name == "Portable Computing Language":
+            return device, index
+    raise RuntimeError("PoCL is not installed")
+
+
+@side("toolkit")
+def ours(d):
+    import toolkit as tk
+
+    x, w = (tk.asarray(a, device=f"opencl:{pocl()[1]}") for a in (d.x, repeat_rows(d.w, d.n)))
+    columns = w.T
+    yield Variant("ours", lambda: tk.matmul(x, columns).numpy())  # numpy() waits for the device
+
+
+@side("clblast")
+def clblast(d):
+    from benchmarks.peers.clblast import CONFIGS, Gemm
+
+    gemm = Gemm(pocl()[0], d.x, np.ascontiguousarray(repeat_rows(d.w, d.n).T))
+    for number, config in enumerate(CONFIGS):
+        yield Variant(f"CLBlast config {number}", partial(gemm.run, config), gemm.take_product)
+
+
+def case(shape, peer, target):
+    m, n, k = shape
+
+    def prepare():
+        x, w = normal(m, k), normal(DISTINCT_ROWS, k)
+        return dict(x=x, w=w, n=n), product_error(x, w, n)
+
+    name, work = f"float32 {label(shape)}", 2 * m * n * k
+    return Case(
+        name, prepare, ours, [peer], target, BOUNDS["highest"], work=work, quick=shape in SHAPES[:2]
+    )
+
+
+ROWS = [
+    Row(
+        "opencl-clblast",
+        "OpenCL on PoCL, against CLBlast",
+        "GFLOP/s",
+        [case(shape, clblast, 2) for shape in SHAPES],
+    ),
+    Row(
+        "opencl-openblas",
+        "OpenCL on PoCL, against OpenBLAS",
+        "GFLOP/s",
+        [case(shape, openblas, 0.9) for shape in SHAPES],
+    ),
+]

@@ -3,6 +3,9 @@
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 PYTHON := python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet
+OPENCL_WORKS := $(BIN)/python -c "import pyopencl as cl; \
+	cl.Program(cl.create_some_context(False), 'kernel void k() {}').build()" 2> /dev/null
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: lab test bench oclgrind setup
@@ -28,9 +31,12 @@ oclgrind: setup
 
 setup: .venv/.installed
 
+# PoCL's wheel is the last resort: it is old, and cannot compile for the newest processors.
 .venv/.installed: .venv/.created pyproject.toml
-	extras=lab,dev; test -d .venv/conda-meta || extras=$$extras,pocl; \
-	$(BIN)/python -m pip install --quiet --editable ".[$$extras]"
+	$(PIP) install --editable ".[lab,dev]"
+	@$(OPENCL_WORKS) || $(PIP) install --editable ".[pocl]"
+	@$(OPENCL_WORKS) || { $(PIP) uninstall --yes pocl-binary-distribution; \
+	echo "No OpenCL device works here. Install PoCL (on Debian: apt install pocl-opencl-icd)."; }
 	touch $@
 
 # An existing environment stays of its kind.

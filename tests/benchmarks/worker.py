@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -109,15 +110,14 @@ def _samples(run, batch, seconds):
 
 
 def serve(pipe, bench):
-    while True:
-        try:
+    with suppress(EOFError, ConnectionError):  # the scoreboard has gone
+        while True:
             method, args = pipe.recv()
-        except EOFError:
-            return
-        try:
-            pipe.send((getattr(bench, method)(*args), None))
-        except Exception as error:
-            pipe.send((None, f"{type(error).__name__}: {error}"))
+            try:
+                reply = getattr(bench, method)(*args), None
+            except Exception as error:
+                reply = None, f"{type(error).__name__}: {error}"
+            pipe.send(reply)
 
 
 if __name__ == "__main__":

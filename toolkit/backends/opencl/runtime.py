@@ -1,0 +1,126 @@
+"""OpenCL devices, their programs, and launches: kernels bound to their scalars and grids."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ... import plans
+from ...errors import BadValue, DeviceError
+from ...kernel import Pointer, Type
+from ...kernel.opencl import OpenCLBuilder
+
+_NO_DRIVER = (
+    "no OpenCL device was found. Install your GPU's driver, or PoCL to run OpenCL on the CPU: "
+    "`conda install -c conda-forge pocl-cpu`, `apt install pocl-opencl-icd`, or "
+    "`pip install 'pyopencl[pocl]'`"
+)
+
+
+@functools.cache
+def _found() -> tuple[int, list[cl.Device]]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    return os.getpid(), [device for platform in platforms for device in platform.get_devices()]
+
+
+def _hardware() -> list[cl.Device]:
+    process, found = _found()
+    if not found:
+        raise DeviceError(_NO_DRIVER)
+    if process != os.getpid():
+        raise DeviceError("OpenCL drivers hang after a fork: start workers with the 'spawn' method")
+    return found
+
+
+def names() -> list[str]:
+    return [f"opencl:{i}" for i in range(len(_hardware()))]
+
+
+def resolve(name: str) -> str:
+    if name == "opencl":
+        ranks = [(bool(d.type & cl.device_type.GPU), d.max_compute_units) for d in _hardware()]
+        return names()[ranks.index(max(ranks))]
+    if name not in names():
+        raise BadValue(f"unknown device {name!r}; the OpenCL devices are {', '.join(names())}")
+    return name
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.name, self.info = name, _hardware()[names().index(name)]
+        self.context = cl.Context([self.info])
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        self.queue = cl.CommandQueue(self.context, properties=profiling)
+        self.is_cpu = self.info.type == cl.device_type.CPU
+        self.lanes = min(self.info.native_vector_width_float, 16) if self.is_cpu else 1
+        exact = self.info.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self.options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
+
+
+device = functools.cache(Device)
+os.register_at_fork(after_in_child=device.cache_clear)
+
+
+class Kernel:
+    """A built program of one kernel."""
+
+    def __init__(self, on: Device, k: OpenCLBuilder) -> None:
+        self.device, self.source = on, k.text()
+        self.parameters = {
+            name: None if isinstance(p, Pointer) else p.type for name, p in k.parameters.items()
+        }
+        missing = k.extensions - set(on.info.extensions.split())
+        if missing:
+            raise DeviceError(f"{on.info.name} lacks {', '.join(missing)}; use the 'cpu' device")
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program = cl.Program(on.context, self.source).build(on.options)
+        self.handle = cl.Kernel(program, k.name)
+        self.setting_arguments = threading.Lock()
+
+
+@functools.lru_cache(maxsize=1024)
+def kernel(on: Device, index: Type, write: Callable[..., None], *args: Any) -> Kernel:
+    """What `write(k, *args)` builds, compiled once. Sizes belong in parameters, not in `args`."""
+    k = OpenCLBuilder(write.__name__.strip("_") + "_kernel", index)
+    write(k, *args)
+    return Kernel(on, k)
+
+
+class Launch(plans.Plan):
+    """One enqueue of a kernel. `run` takes OpenCL buffers, in the order that `buffers` names."""
+
+    def __init__(
+        self,
+        code: Kernel,
+        buffers: Sequence[str],
+        scalars: Mapping[str, Any],
+        grid: tuple[int, ...],
+        group: tuple[int, ...] | None = None,
+    ) -> None:
+        self.code, self.grid, self.group = code, grid, group
+        self.config, self.space = {}, {}
+        self._arguments = [
+            buffers.index(name) if type is None else np.array(scalars[name], type)[()]
+            for name, type in code.parameters.items()
+        ]
+
+    def run(self, buffers: tuple[Any, ...]) -> None:
+        code = self.code
+        queue = device(code.device.name).queue
+        with code.setting_arguments:
+            for i, argument in enumerate(self._arguments):
+                code.handle.set_arg(i, buffers[argument] if type(argument) is int else argument)
+            cl.enqueue_nd_range_kernel(queue, code.handle, self.grid, self.group)
+
+    def source(self) -> str:
+        return self.code.source

@@ -1,0 +1,140 @@
+"""Affine types: `value = (code - zero_point) * scale`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import BadValue
+from ..kernel import F32, I32, I64, Value
+from .base import DType
+from .scalar import Scalar
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Affine(DType):
+    """One scale for the tensor, one for each index of `axis`, or one for each `group` along it.
+
+    `scale` (float32) and `zero_point` (int32) are read-only arrays of one shape: `()`, the axis's
+    length, or the tensor's shape with that length divided by `group`. None until they are fitted.
+    """
+
+    storage: Scalar
+    scale: Any = None
+    zero_point: Any = None
+    axis: int | None = None
+    group: int | None = None
+    symmetric: bool = False
+    rounding: str = "even"
+
+    def __post_init__(self) -> None:
+        storage = self.storage
+        overhead = (32 + (0 if self.symmetric else storage.bits)) / self.group if self.group else 0
+        vars(self).update(
+            name=f"affine_{storage.name}",
+            bits=storage.bits + overhead,
+            block_size=storage.block_size,
+            block_bytes=storage.block_bytes,
+        )
+
+    def with_scales(self, scale: Any, zero_point: Any) -> Affine:
+        """This type with copies of the given arrays."""
+        scale = np.array(scale, F32, order="C")
+        zero_point = np.array(np.broadcast_to(zero_point, scale.shape), I32, order="C")
+        scale.flags.writeable = zero_point.flags.writeable = False
+        return replace(self, scale=scale, zero_point=zero_point)
+
+    def transposed(self, order: tuple[int, ...]) -> Affine:
+        """This type for a tensor whose axes were put in another order."""
+        if self.axis is None:
+            return self
+        if order not in self.memo:
+            moved = replace(self, axis=order.index(self.axis % len(order)))
+            if self.group:
+                arrays = self.scale.transpose(order), self.zero_point.transpose(order)
+                moved = moved.with_scales(*arrays)
+            self.memo[order] = moved
+        return self.memo[order]
+
+    @functools.cached_property
+    def memo(self) -> dict[Any, Any]:
+        """What follows from the scales and is dear to make again, such as copies on a device."""
+        return {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Affine, tuple(getattr(self, field.name) for field in fields(self))
+
+    @functools.cached_property
+    def form(self) -> Affine:
+        """Here `symmetric` means that every zero point is 0, so kernels need not read them."""
+        centred = self.symmetric if self.scale is None else not self.zero_point.any()
+        return Affine(self.storage, symmetric=centred, rounding=self.rounding)
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        arrays = () if self.scale is None else (self.scale, self.zero_point)
+        contents = [(array.shape, array.tobytes()) for array in arrays]
+        symmetric = self.symmetric and self.scale is None  # only a fit looks at it
+        return self.storage.name, self.axis, self.group, symmetric, self.rounding, *contents
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Affine) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        parts = [repr(self.storage.name)]
+        if self.scale is not None and self.scale.ndim:
+            parts.append(f"scale=<{'x'.join(map(str, self.scale.shape))} values>")
+        elif self.scale is not None:
+            parts.append(f"scale={self.scale!s}, zero_point={self.zero_point}")
+        usual = {"axis": None, "group": None, "symmetric": False, "rounding": "even"}
+        parts += [f"{n}={getattr(self, n)!r}" for n, v in usual.items() if getattr(self, n) != v]
+        return f"affine({', '.join(parts)})"
+
+    __str__ = __repr__
+
+    def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the scales for a tensor of that shape."""
+        if self.axis is None:
+            return ()
+        if not -len(shape) <= self.axis < len(shape):
+            raise BadValue(f"{self} has scales along an axis that shape {shape} lacks")
+        length, axis = shape[self.axis], self.axis % len(shape)
+        if self.group is None:
+            return (length,)
+        if length % self.group:
+            raise BadValue(f"groups of {self.group} do not divide axis {axis} of shape {shape}")
+        return (*shape[:axis], length // self.group, *shape[axis + 1 :])
+
+    def addressing(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """For each axis of a tensor: the scales' stride, and how many indices share a scale."""
+        if self.scale is None:
+            raise BadValue(f"{self} has no scale: give one, or let tk.quantize fit it")
+        expected = self.scale_shape(shape)
+        if self.scale.shape != expected:
+            raise BadValue(f"shape {shape} needs scales of shape {expected}; {self} has others")
+        along = [self.axis is not None and i == self.axis % len(shape) for i in range(len(shape))]
+        if self.group is None:
+            return tuple(map(int, along)), (1,) * len(shape)
+        strides = tuple(math.prod(expected[i + 1 :]) for i in range(len(shape)))
+        return strides, tuple(self.group if here else 1 for here in along)
+
+    def decode(self, code: Value, scale: Value, zero_point: Value | None) -> Value:
+        wide = code.cast(I64 if self.storage.bits == 32 and zero_point is not None else I32)
+        return (wide if zero_point is None else wide - zero_point.cast(wide.type)).cast(F32) * scale
+
+    def encode(self, value: Value, scale: Value, zero_point: Value | None) -> Value:
+        """Round, add the zero point, saturate."""
+        k, steps = value.k, value / scale
+        steps = k.call("rint", steps) if self.rounding == "even" else k.round_away(steps)
+        wide, reach = (I64, 2.0**33) if self.storage.bits == 32 else (I32, 2.0**17)
+        code = k.clip(steps, -reach, reach).cast(wide)
+        if zero_point is not None:
+            code += zero_point.cast(wide)
+        return k.clip(code, self.storage.min, self.storage.max).cast(self.storage.word)

@@ -1,0 +1,86 @@
+"""Block formats: runs of values along a row that share scales."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..errors import BadValue
+from ..kernel import U8, Index, Pointer, Value
+from .base import DType
+from .fields import Field
+from .levels import Levels
+
+
+class Number(NamedTuple):
+    """A quantity in a block: where its codes are, and what they stand for."""
+
+    field: Field
+    levels: Levels
+
+
+@dataclass(frozen=True, repr=False)
+class Block(DType):
+    """`value = scale * group_scale * code + offset * group_offset`, in float32, left to right.
+
+    `scale` and `offset` hold for a block, the other two for each `group` values of it. A missing
+    factor is 1; without `offset` there is no sum.
+    """
+
+    name: str
+    block_size: int
+    block_bytes: int
+    code: Number
+    scale: Number | None = None
+    offset: Number | None = None
+    group_scale: Number | None = None
+    group_offset: Number | None = None
+    group: int = 0
+    ggml_type: int | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            bits=8 * self.block_bytes / self.block_size, group=self.group or self.block_size
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Built-in formats pickle by name; some hold functions."""
+        from .names import dtype, dtypes
+
+        return (dtype, (self.name,)) if self in dtypes() else super().__reduce_ex__(protocol)
+
+    def row_size(self, n: int) -> int:
+        if n % self.block_size:
+            raise BadValue(f"{self} has blocks of {self.block_size}, which do not divide {n}")
+        return super().row_size(n)
+
+    def scales(self, read: Callable[[str], Value]) -> tuple[Value, Value | None]:
+        """A group's scale and offset, given a function that reads each part's code by name."""
+
+        def product(*names: str) -> Value | None:
+            parts = [(name, getattr(self, name)) for name in names]
+            factors = [part.levels.decode(read(name)) for name, part in parts if part]
+            return factors[0] * factors[1] if len(factors) == 2 else next(iter(factors), None)
+
+        scale = product("scale", "group_scale")
+        assert scale is not None
+        return scale, product("offset", "group_offset")
+
+    def read(self, part: str, data: Pointer, index: Index, lanes: int = 1) -> Value:
+        """One part's codes for the values from element `index`, a multiple of `lanes`."""
+        index = data.k.to_index(index)
+        block = data.view(U8) + index // self.block_size * self.block_bytes
+        field, within = getattr(self, part).field, index % self.block_size
+        if part == "code":
+            return field.read(block, within, lanes)
+        return field.read(block, within // (self.group if "group" in part else self.block_size))
+
+    def load(self, data: Pointer, index: Index, lanes: int = 1) -> Value:
+        """At most 16 values from element `index`, a multiple of `lanes`."""
+        scale, offset = self.scales(lambda part: self.read(part, data, index))
+        value = scale * self.code.levels.decode(self.read("code", data, index, lanes))
+        return value if offset is None else value + offset

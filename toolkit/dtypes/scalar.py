@@ -1,0 +1,97 @@
+"""Scalar types: each value has a code of its own, and no scale."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..kernel import BOOL, F32, I8, I32, U8, Index, Pointer, Value
+from .base import DType
+from .minifloat import HALF, Minifloat
+
+
+class Scalar(DType):
+    """Codes narrower than a byte are packed end to end, lowest bits first."""
+
+    bits: int
+
+    def __init__(self, name: str, bits: int, numpy: Any, minifloat: Minifloat | None = None):
+        self.name, self.bits, self.numpy, self.minifloat = name, bits, np.dtype(numpy), minifloat
+        self.kind = "f" if minifloat else self.numpy.kind
+        self.compute = F32 if minifloat else self.numpy
+        self.is_integer, self.is_packed = self.kind in "iu", bits < 8
+        self.block_size, self.block_bytes = {4: (2, 1), 6: (4, 3)}.get(
+            bits, (1, self.numpy.itemsize)
+        )
+        self.code = self.numpy if self.is_integer else np.dtype(f"u{self.numpy.itemsize}")
+        self.word = self.code if minifloat or self.kind == "b" else self.numpy  # as kernels load it
+        self.max: Any = float(ml_dtypes.finfo(numpy).max) if self.kind == "f" else 1
+        if self.is_integer:
+            self.max = 2 ** (bits - (self.kind == "i")) - 1
+        self.min: Any = {"f": -self.max, "i": -self.max - 1}.get(self.kind, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+    def decode(self, word: Value) -> Value:
+        if self.minifloat:
+            return self.minifloat.decode(word)
+        return word.cast(self.compute)
+
+    def encode(self, value: Value) -> Value:
+        """The word for a value of the `compute` type. Only small floats round."""
+        return (self.minifloat.encode(value) if self.minifloat else value).cast(self.word)
+
+    def load(
+        self, data: Pointer, index: Index, lanes: int = 1, count: Index | None = None
+    ) -> Value:
+        """Words from element `index`. A run of packed codes must start on a whole byte."""
+        if not self.is_packed:
+            return data.view(self.word).load(index, lanes, count)
+        k, data = data.k, data.view(U8)
+        index = k.to_index(index)
+        if self.bits == 4 and lanes > 1 and index.lanes == 1:
+            pairs = data.load(index // 2, lanes // 2, None if count is None else (count + 1) // 2)
+            codes = pairs.shuffle(np.arange(lanes) // 2).cast(I32) >> k.iota(lanes) % 2 * 4
+        else:
+            first = (index + k.iota(lanes, k.index) if index.lanes == 1 else index) * self.bits
+            low, high = (data.load(at // 8, 1, count) for at in (first, first + (self.bits - 1)))
+            codes = (low.cast(I32) | high.cast(I32) << 8) >> (first % 8).cast(I32)
+        if self.kind == "i":
+            return (codes << 32 - self.bits >> 32 - self.bits).cast(I8)
+        return (codes & 2**self.bits - 1).cast(U8)
+
+
+SCALARS = {
+    scalar.name: scalar
+    for scalar in (
+        Scalar("bool", 8, BOOL),
+        Scalar("int4", 4, "i1"),
+        Scalar("uint4", 4, "u1"),
+        *(
+            Scalar(name, bits, name)
+            for bits in (8, 16, 32)
+            for name in (f"int{bits}", f"uint{bits}")
+        ),
+        Scalar("int48", 48, "i8"),
+        Scalar("int64", 64, "i8"),
+        Scalar("uint64", 64, "u8"),
+        Scalar("float64", 64, "f8"),
+        Scalar("float32", 32, "f4"),
+        Scalar("float16", 16, "f2", HALF),
+        Scalar("bfloat16", 16, ml_dtypes.bfloat16, Minifloat(8, 7)),
+        Scalar("float8_e4m3fn", 8, ml_dtypes.float8_e4m3fn, Minifloat(4, 3, "nan")),
+        Scalar("float8_e5m2", 8, ml_dtypes.float8_e5m2, Minifloat(5, 2)),
+        Scalar("float6_e2m3fn", 6, ml_dtypes.float6_e2m3fn, Minifloat(2, 3, "none")),
+        Scalar("float6_e3m2fn", 6, ml_dtypes.float6_e3m2fn, Minifloat(3, 2, "none")),
+        Scalar("float4_e2m1fn", 4, ml_dtypes.float4_e2m1fn, Minifloat(2, 1, "none")),
+    )
+}
+FLOAT16, BFLOAT16 = SCALARS["float16"], SCALARS["bfloat16"]
+FLOAT32, FLOAT64 = SCALARS["float32"], SCALARS["float64"]
+
+
+def _named(name: str) -> Scalar:
+    return SCALARS[name]

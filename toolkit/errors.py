@@ -1,0 +1,25 @@
+"""Every failure is a `ToolkitError`, and also the built-in error that a user would catch."""
+
+
+class ToolkitError(Exception):
+    """Base of all errors that the toolkit raises."""
+
+
+class BadValue(ToolkitError, ValueError):
+    """A shape, a name or a number is wrong."""
+
+
+class BadType(ToolkitError, TypeError):
+    """An argument or a dtype is of a kind that the operation does not take."""
+
+
+class BadIndex(ToolkitError, IndexError):
+    """An index lies outside a tensor, or cuts through a block."""
+
+
+class BadConfig(BadValue):
+    """A kernel configuration is unknown, or invalid for this problem and device."""
+
+
+class DeviceError(ToolkitError, RuntimeError):
+    """A device is missing, or could not run a kernel."""

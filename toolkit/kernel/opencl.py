@@ -1,0 +1,232 @@
+"""Prints a kernel as OpenCL C 1.2."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from .builder import COMPARISONS, Builder, Variable
+from .value import BOOL, F32, F64, I32, U16, Pointer, Type, Value
+
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_FLOATS = {2: "half", 4: "float", 8: "double"}
+
+
+def _width(lanes: int) -> str:
+    return "" if lanes == 1 else str(lanes)
+
+
+def spell(type: Type, lanes: int = 1) -> str:
+    """A condition is an int: 1 when it is a true scalar, -1 in a vector's true lanes."""
+    if type == BOOL:
+        return "int" + _width(lanes)
+    names = _FLOATS if type.kind == "f" else _INTEGERS
+    return "u" * (type.kind == "u") + names[type.itemsize] + _width(lanes)
+
+
+def _number(value: np.generic) -> str:
+    type = value.dtype
+    if type.kind != "f":
+        number = int(value.item())
+        suffix = "U" * (type.kind == "u") + "L" * (type.itemsize == 8)
+        return f"({number + 1}{suffix} - 1)" if number < 0 else f"{number}{suffix}"
+    if np.isnan(value):
+        return "NAN"
+    if np.isinf(value):
+        return str(value).replace("inf", "INFINITY")
+    return repr(value.item()) + "f" * (type != F64)
+
+
+def _address(pointer: Pointer) -> str:
+    return f"((__{pointer.space} {spell(pointer.type)}*){pointer.ref})"
+
+
+class OpenCLBuilder(Builder):
+    """Builds one `__kernel`. Vectors have 1, 2, 3, 4, 8 or 16 lanes."""
+
+    converts_half = True
+
+    def __init__(self, name: str, index: Type = I32) -> None:
+        self.name, self.index = name, index
+        self.parameters: dict[str, Value | Pointer] = {}
+        self.extensions: set[str] = set()
+        self.attributes = ""
+        self._tables: dict[str, str] = {}
+        self._arrays: list[str] = []
+        self._lines: list[str] = []
+        self._names, self._depth = 0, 1
+
+    def text(self) -> str:
+        parameters = ",\n    ".join(
+            f"__global uchar* {p.ref}" if isinstance(p, Pointer) else f"{spell(p.type)} {p.ref}"
+            for p in self.parameters.values()
+        )
+        return "\n".join([
+            "#pragma OPENCL FP_CONTRACT OFF",
+            *(f"#pragma OPENCL EXTENSION {name} : enable" for name in sorted(self.extensions)),
+            *(line.replace("@", name) for line, name in self._tables.items()),
+            f"__kernel {self.attributes} void {self.name}(\n    {parameters}) {{",
+            *self._arrays, *self._lines, "}\n",
+        ])  # fmt: skip
+
+    def _name(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+    def _spell(self, type: Type, lanes: int = 1) -> str:
+        if type.kind == "f" and type != F32:
+            self.extensions.add(f"cl_khr_fp{8 * type.itemsize}")
+        return spell(type, lanes)
+
+    def statement(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    def emit(self, expression: str, type: Type, lanes: int = 1) -> Value:
+        name = self._name()
+        self.statement(f"{self._spell(type, lanes)} {name} = {expression};")
+        return Value(self, name, type, lanes)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.statement(header + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.statement("}")
+
+    def work_item(self, query: str = "global_id", axis: int = 0) -> Value:
+        """The result of `get_global_id`, `get_local_id`, `get_group_id` and the like."""
+        return self.emit(f"get_{query}({axis})", self.index)
+
+    def barrier(self) -> None:
+        self.statement("barrier(CLK_LOCAL_MEM_FENCE);")
+
+    def parameter(self, name: str, type: Type | None = None) -> Value:
+        value = Value(self, f"{name}_", self.index if type is None else type)
+        self._spell(value.type)
+        self.parameters[name] = value
+        return value
+
+    def buffer(self, name: str, type: Type) -> Pointer:
+        pointer = self.parameters[name] = Pointer(self, f"{name}_", type)
+        return pointer
+
+    def array(self, type: Type, size: int, space: str = "private") -> Pointer:
+        name, element = self._name(), self._spell(type)
+        self._arrays.append(f"  __{space} {element} {name}[{size}] __attribute__((aligned(64)));")
+        return Pointer(self, name, type, space)
+
+    def table(self, values: np.ndarray) -> Pointer:
+        line = (
+            f"__constant {self._spell(values.dtype)} @[] = {{{', '.join(map(_number, values))}}};"
+        )
+        return Pointer(self, self._tables.setdefault(line, self._name()), values.dtype, "constant")
+
+    def variable(self, first: Value) -> Variable:
+        name = self.emit(first.ref, first.type, first.lanes).ref
+        return Variable(
+            lambda: self.emit(name, first.type, first.lanes),
+            lambda new: self.statement(f"{name} = {new.ref};"),
+            first,
+        )
+
+    def literal(self, values: np.ndarray) -> Value:
+        type, lanes = values.dtype, len(values)
+        if type == BOOL:
+            values = values.astype(I32) * (1 if lanes == 1 else -1)
+        numbers = [_number(value) for value in values]
+        items = numbers[0] if len(set(numbers)) == 1 else ", ".join(numbers)
+        return Value(self, f"(({self._spell(type, lanes)})({items}))", type, lanes)
+
+    def binary(self, symbol: str, a: Value, b: Value) -> Value:
+        text = f"{a.ref} {symbol} {b.ref}"
+        if symbol in COMPARISONS:
+            return self.emit(f"convert_int{_width(a.lanes)}({text})", BOOL, a.lanes)
+        return self.emit(text, a.type, a.lanes)
+
+    def call(self, name: str, *args: Value) -> Value:
+        text = f"{name.replace('neg', '-')}({', '.join(arg.ref for arg in args)})"
+        if name == "mad":  # drivers fuse a contraction more reliably than their own `mad`
+            result = self.emit(args[2].ref, args[0].type, args[0].lanes)
+            product = f"{result.ref} += {args[0].ref} * {args[1].ref};"
+            self.statement(f'{{ _Pragma("OPENCL FP_CONTRACT ON") {product} }}')
+            return result
+        return self.emit(text, args[0].type, args[0].lanes)
+
+    def choose(self, condition: Value, a: Value, b: Value) -> Value:
+        test = condition.ref
+        if a.lanes > 1 and a.type != BOOL and a.type.itemsize != 4:
+            test = f"convert_{_INTEGERS[a.type.itemsize]}{a.lanes}({test})"
+        return self.emit(f"{test} ? {a.ref} : {b.ref}", a.type, a.lanes)
+
+    def convert(self, value: Value, type: Type) -> Value:
+        source = f"{value.ref} & 1" if value.type == BOOL else value.ref
+        return self.emit(f"convert_{spell(type, value.lanes)}({source})", type, value.lanes)
+
+    def reinterpret(self, value: Value, type: Type, lanes: int) -> Value:
+        return self.emit(f"as_{spell(type, lanes)}({value.ref})", type, lanes)
+
+    def _vector(self, items: Sequence[str], type: Type, lanes: int) -> Value:
+        return self.emit(f"({spell(type, lanes)})({', '.join(items)})", type, lanes)
+
+    def shuffle(self, a: Value, b: Value, picks: list[int]) -> Value:
+        items = [(a, b)[pick // a.lanes].ref for pick in picks]
+        if a.lanes > 1:
+            items = [f"{item}.s{pick % a.lanes:x}" for item, pick in zip(items, picks, strict=True)]
+        if a.type == BOOL and (a.lanes == 1) != (len(picks) == 1):
+            items = [f"-{item}" for item in items]
+        return self._vector(items[:1] if len(set(items)) == 1 else items, a.type, len(picks))
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        if parts[0].type == BOOL:
+            return super().join(parts)
+        return self._vector([p.ref for p in parts], parts[0].type, sum(p.lanes for p in parts))
+
+    def any(self, condition: Value) -> Value:
+        return condition if condition.lanes == 1 else self.emit(f"any({condition.ref})", BOOL)
+
+    def from_half(self, bits: Value) -> Value:
+        held = self.emit(bits.ref, U16, bits.lanes)
+        text = f"vload_half{_width(bits.lanes)}(0, (__private half*)&{held.ref})"
+        return self.emit(text, F32, bits.lanes)
+
+    def to_half(self, value: Value) -> Value:
+        bits = self.emit("0", U16, value.lanes)
+        store = f"vstore_half{_width(value.lanes)}_rte"
+        self.statement(f"{store}({value.ref}, 0, (__private half*)&{bits.ref});")
+        return bits
+
+    def advance(self, pointer: Pointer, index: Value) -> Pointer:
+        name, kind = self._name(), f"__{pointer.space} {self._spell(pointer.type)}*"
+        self.statement(f"{kind} {name} = {_address(pointer)} + {index.ref};")
+        return replace(pointer, ref=name)
+
+    def load(self, pointer: Pointer, lanes: int, count: Value | None) -> Value:
+        at = _address(pointer)
+        if count is None:
+            text = f"*{at}" if lanes == 1 else f"vload{lanes}(0, {at})"
+            return self.emit(text, pointer.type, lanes)
+        zero = self.constant(0, pointer.type).ref
+        items = [f"({count.ref} > {lane} ? {at}[{lane}] : {zero})" for lane in range(lanes)]
+        return self._vector(items, pointer.type, lanes)
+
+    def store(self, pointer: Pointer, value: Value, count: Value | None) -> None:
+        at = _address(pointer)
+        if count is not None:
+            for lane in range(value.lanes):
+                self.statement(f"if ({count.ref} > {lane}) {at}[{lane}] = {value[lane].ref};")
+        elif value.lanes == 1:
+            self.statement(f"*{at} = {value.ref};")
+        else:
+            self.statement(f"vstore{value.lanes}({value.ref}, 0, {at});")
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        return self.block(f"if ({condition.ref})")
+
+    def loop(self, start: Value, stop: Value, step: Value) -> Iterator[Value]:
+        i, kind = self._name(), spell(self.index)
+        with self.block(f"for ({kind} {i} = {start.ref}; {i} < {stop.ref}; {i} += {step.ref})"):
+            yield Value(self, i, self.index)

@@ -1,0 +1,115 @@
+"""Where a tensor's elements lie. Plans are cached by their operands' layouts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from .dtypes import Affine, Block, DType, dtypes
+from .errors import BadValue
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Axis(NamedTuple):
+    """Strides count elements. `group` neighbours share the scale of an affine type."""
+
+    size: int
+    stride: int
+    scale_stride: int = 0
+    group: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Make one with `layout`, which reuses equal ones, so that they can hash by identity."""
+
+    dtype: DType  # without the values of its scales
+    axes: tuple[Axis, ...]
+    offset: int
+    device: str
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return tuple(axis.size for axis in self.axes)
+
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return self.dtype.row_size(self.size)
+
+    @functools.cached_property
+    def T(self) -> Layout:
+        return self.with_axes(self.axes[::-1])
+
+    @functools.cached_property
+    def is_contiguous(self) -> bool:
+        pairs = zip(self.axes, row_major(self.shape), strict=True)
+        return self.size == 0 or all(axis.size == 1 or axis.stride == s for axis, s in pairs)
+
+    def with_axes(self, axes: Iterable[Axis]) -> Layout:
+        return layout(self.dtype, tuple(axes), self.offset, self.device)
+
+    def broadcast(self, shape: Shape) -> Layout:
+        """This layout, stretched to a shape that it broadcasts to."""
+        axes = (Axis(1, 0),) * (len(shape) - len(self.axes)) + self.axes
+        return self.with_axes(
+            Axis(size, 0) if axis.size == 1 else axis
+            for axis, size in zip(axes, shape, strict=True)
+        )
+
+
+layout = functools.lru_cache(maxsize=8192)(Layout)
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def strided(dtype: DType, shape: Shape, strides: Shape, offset: int, device: str) -> Layout:
+    scales = dtype.addressing(shape) if isinstance(dtype, Affine) else ()
+    return layout(dtype.form, tuple(map(Axis, shape, strides, *scales)), offset, device)
+
+
+def contiguous(dtype: DType, shape: Shape, device: str) -> Layout:
+    if isinstance(dtype, Block):
+        check_rows(dtype, shape)
+    return strided(dtype, shape, row_major(shape), 0, device)
+
+
+def check_rows(dtype: Block, shape: Shape) -> None:
+    length = shape[-1] if shape else 1
+    if length % dtype.block_size:
+        fit = [d.name for d in dtypes() if isinstance(d, Block) and length % d.block_size == 0]
+        raise BadValue(
+            f"{dtype} stores blocks of {dtype.block_size} values along the last axis, but shape "
+            f"{shape} has rows of {length}. Block formats that fit: "
+            f"{', '.join(fit) or 'none; use a scalar or affine type'}"
+        )
+
+
+def coalesce(layouts: Sequence[Layout], keep: int = 0) -> list[Layout]:
+    """Equal-shaped layouts with as few axes as walk the same elements. The last `keep` stay."""
+    columns = list(zip(*(each.axes for each in layouts), strict=True))
+    kept = columns[len(columns) - keep :]
+    merged: list[tuple[Axis, ...]] = []
+    for inner in (column for column in columns[: len(columns) - keep] if column[0].size != 1):
+        if merged and all(map(_continues, merged[-1], inner)):
+            size = merged.pop()[0].size * inner[0].size
+            inner = tuple(axis._replace(size=size) for axis in inner)
+        merged.append(inner)
+    return [each.with_axes(c[i] for c in merged + kept) for i, each in enumerate(layouts)]
+
+
+def _continues(outer: Axis, inner: Axis) -> bool:
+    return (
+        outer.stride == inner.size * inner.stride
+        and outer.scale_stride == inner.size // inner.group * inner.scale_stride
+        and outer.group == 1
+    )

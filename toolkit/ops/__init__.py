@@ -1,0 +1,19 @@
+"""The public functions: shape and type rules, validation, and dispatch to a backend."""
+
+from ..tensor import Tensor
+from . import cast, storage, views
+
+_METHODS = {
+    "numpy": cast.numpy,
+    "astype": cast.astype,
+    "codes": storage.codes,
+    "tobytes": storage.tobytes,
+    "to": storage.to,
+    "__reduce__": storage.pickled,
+    "reshape": views.reshape,
+    "transpose": views.transpose,
+    "T": property(views.transposed),
+    "__getitem__": views.index,
+}
+for _name, _method in _METHODS.items():
+    setattr(Tensor, _name, _method)

@@ -1,0 +1,240 @@
+"""Tensors from arrays and bytes, and back; and moves between devices."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import backends
+from ..backends import HOST
+from ..backends.access import storage
+from ..backends.reference import storage as host
+from ..dtypes import Affine, Block, DType
+from ..dtypes import dtype as as_dtype
+from ..errors import BadType, BadValue
+from ..kernel import U8
+from ..layout import Layout, Shape, contiguous, layout, strided
+from ..tensor import Tensor
+
+
+def as_shape(shape: Any) -> Shape:
+    try:
+        return tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise BadType(f"a shape is a sequence of integers; got {shape!r}") from None
+
+
+def scale_buffers(dtype: DType, device: str) -> tuple[Any, ...]:
+    if not isinstance(dtype, Affine):
+        return ()
+    arrays = dtype.scale, dtype.zero_point
+    if device in HOST:
+        return arrays
+    if device not in dtype.memo:
+        upload = backends.module(device, "memory").upload
+        dtype.memo[device] = tuple(upload(device, array) for array in arrays)
+    return dtype.memo[device]
+
+
+def empty(dtype: DType, place: Layout) -> Tensor:
+    """Uninitialised storage for a contiguous layout."""
+    data = backends.module(place.device, "memory").allocate(place.device, place.nbytes)
+    return Tensor(dtype, place, (data, *scale_buffers(dtype, place.device)), {})
+
+
+def _copied(dtype: DType, place: Layout, array: np.ndarray) -> Tensor:
+    data = backends.module(place.device, "memory").upload(place.device, array)
+    return Tensor(dtype, place, (data, *scale_buffers(dtype, place.device)), {})
+
+
+def _numbers(value: Any) -> np.ndarray:
+    """An array that kernels can read: in place if it is aligned and in native byte order."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise BadType("a masked array has entries without values; pass its `.filled(...)`")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise BadValue(f"cannot make a tensor of that {type(value).__name__}: {error}") from None
+    if array.dtype.name in ("int4", "uint4"):
+        return array
+    if array.dtype.isnative and array.flags.aligned:
+        return array
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+@functools.lru_cache(maxsize=4096)
+def _array_layout(type: np.dtype, shape: Shape, strides: Shape) -> Layout:
+    steps = tuple(stride // type.itemsize for stride in strides)
+    offset = sum((1 - n) * step for n, step in zip(shape, steps, strict=True) if step < 0 < n)
+    return strided(as_dtype(type), shape, steps, offset, "cpu")
+
+
+def borrow(value: Any) -> Tensor:
+    """A tensor as it is; anything else as a "cpu" tensor, read in place where possible."""
+    if isinstance(value, Tensor):
+        return value
+    array = _numbers(value)
+    place = _array_layout(array.dtype, array.shape, array.strides)
+    scalar = place.dtype
+    if scalar.block_size > 1:  # numpy spends a byte on each of these
+        codes = array.astype(scalar.numpy).view(storage(scalar).code)
+        packed = host.pack(storage(scalar), codes)
+        return Tensor(scalar, contiguous(scalar, array.shape, "cpu"), (packed,), {})
+    if array.flags.f_contiguous and not array.flags.c_contiguous:
+        array = array.T
+    elif not array.flags.c_contiguous:
+        rising = array[tuple(slice(None, None, -1 if s < 0 else 1) for s in array.strides)]
+        span = sum((axis.size - 1) * abs(axis.stride) for axis in place.axes) + 1
+        words = rising.view(f"u{array.itemsize}")
+        array = np.lib.stride_tricks.as_strided(words, (span,), (array.itemsize,))
+    return Tensor(scalar, place, (array,), None)
+
+
+def operands(*values: Any) -> list[Tensor]:
+    """Tensors on one device: that of the tensors among the values, or else "cpu"."""
+    places = {value.layout.device for value in values if isinstance(value, Tensor)}
+    if len(places) > 1:
+        first, second = sorted(places)[:2]
+        raise BadValue(
+            f"the operands are on {first!r} and {second!r}; move one with .to({second!r})"
+        )
+    device = places.pop() if places else "cpu"
+    return [to(borrow(value), device) for value in values]
+
+
+def _byte_range(place: Layout) -> tuple[int, int, int]:
+    """The bytes that a layout reaches, and its offset within them."""
+    if place.size == 0:
+        return 0, 0, 0
+    reaches = [(axis.size - 1) * axis.stride for axis in place.axes]
+    size, nbytes = place.dtype.block_size, place.dtype.block_bytes
+    first = (place.offset + sum(min(reach, 0) for reach in reaches)) // size
+    last = place.offset + sum(max(reach, 0) for reach in reaches)
+    return first * nbytes, -(-(last + 1) * nbytes // size), place.offset - first * size
+
+
+def to(tensor: Tensor, device: str) -> Tensor:
+    """This tensor on a device. "reference" and "cpu" share memory; other moves copy."""
+    old = tensor.layout
+    if device == old.device or (device := backends.resolve(device)) == old.device:
+        return tensor
+    if device in HOST and old.device in HOST:
+        moved = layout(old.dtype, old.axes, old.offset, device)
+        return Tensor(tensor.dtype, moved, tensor.buffers, tensor.packed)
+    start, stop, offset = _byte_range(old)
+    raw = backends.module(old.device, "memory").download(old.device, tensor.buffers[0], start, stop)
+    moved = layout(old.dtype, old.axes, offset, device)
+    if device in HOST:
+        return Tensor(tensor.dtype, moved, (raw, *scale_buffers(tensor.dtype, device)), {})
+    return _copied(tensor.dtype, moved, raw)
+
+
+def on_host(tensor: Tensor) -> tuple[Layout, np.ndarray]:
+    """A tensor's layout over read-only bytes on the host."""
+    old = tensor.layout
+    start, stop, offset = _byte_range(old)
+    raw = backends.module(old.device, "memory").download(old.device, tensor.buffers[0], start, stop)
+    return layout(old.dtype, old.axes, offset, "cpu"), raw
+
+
+def codes(tensor: Tensor) -> np.ndarray:
+    """An integer for each element: an integer's value, a float's bits, or a quantized code."""
+    return host.codes(*on_host(tensor))
+
+
+def block_rows(tensor: Tensor) -> np.ndarray:
+    """A block tensor's bytes in place, with the last axis counting bytes."""
+    place, raw = on_host(tensor)
+    dtype, (*outer, last) = place.dtype, place.axes
+    shape = (*place.shape[:-1], last.size * dtype.block_bytes // dtype.block_size)
+    if place.size == 0:
+        return np.empty(shape, U8)
+    if last.stride != 1 or last.size % dtype.block_size:
+        raise BadValue(
+            f"the blocks of this {dtype} tensor do not run along its last axis: transpose it back, "
+            "or decode it with .astype('float32')"
+        )
+    strides = [axis.stride // dtype.block_size * dtype.block_bytes for axis in outer]
+    return np.ndarray(shape, U8, raw, dtype.row_size(place.offset), (*strides, 1))
+
+
+def stored(tensor: Tensor) -> np.ndarray:
+    """The bytes of `tobytes` as a flat array, without a copy where they lie in order."""
+    if isinstance(tensor.dtype, Block):
+        return np.ascontiguousarray(block_rows(tensor)).reshape(-1)
+    return host.pack(storage(tensor.dtype), codes(tensor))
+
+
+def tobytes(tensor: Tensor) -> bytes:
+    """What is stored, row by row, in the format's own layout."""
+    return stored(tensor).tobytes()
+
+
+def frombuffer(
+    data: Any, dtype: Any, shape: Any, *, device: str = "cpu", copy: bool = True
+) -> Tensor:
+    """A tensor from stored bytes, or from an integer array with a code for each element.
+
+    With `copy=False`, the tensor reads the bytes in place, and sees later changes to them.
+    """
+    dtype, shape, device = as_dtype(dtype), as_shape(shape), backends.resolve(device)
+    if any(size < 0 for size in shape):
+        raise BadValue(f"a shape has no negative sizes; got {shape}")
+    place, raw = contiguous(dtype, shape, device), _as_bytes(data, dtype, shape)
+    if raw.size != place.nbytes:
+        raise BadValue(f"shape {shape} in {dtype} takes {place.nbytes:,} bytes; got {raw.size:,}")
+    if copy:
+        return _copied(dtype, place, raw)
+    if device not in HOST or not np.may_share_memory(raw, _as_array(data)) and raw.size:
+        raise BadValue(f"this data cannot be read in place as {dtype} on {device!r}; use copy=True")
+    return Tensor(dtype, place, (raw, *scale_buffers(dtype, device)), None)
+
+
+def _as_array(data: Any) -> np.ndarray:
+    if isinstance(data, np.ndarray | np.generic | list | tuple):
+        return _numbers(data)
+    try:
+        return np.frombuffer(data, U8)
+    except (TypeError, ValueError, BufferError) as error:
+        raise BadType(f"frombuffer takes bytes or an array: {error}") from None
+
+
+def _as_bytes(data: Any, dtype: DType, shape: Shape) -> np.ndarray:
+    array = _as_array(data)
+    if array.dtype.hasobject:
+        raise BadType("frombuffer takes bytes or an array of numbers; got Python objects")
+    one_each = array.size == math.prod(shape) and isinstance(data, np.ndarray | list | tuple)
+    if isinstance(dtype, Block) or array.dtype.kind not in "iu" or not one_each:
+        return np.ascontiguousarray(array).reshape(-1).view(U8)
+    scalar = storage(dtype)
+    low, high = (scalar.min, scalar.max) if scalar.is_integer else (0, 2**scalar.bits - 1)
+    raw_bits = 8 * array.itemsize == scalar.bits
+    if not raw_bits and array.size and not low <= array.min() <= array.max() <= high:
+        found = f"{array.min()} to {array.max()}"
+        raise BadValue(f"codes of {scalar} lie from {low} to {high}; got {found}")
+    return host.pack(scalar, array.view(scalar.code) if raw_bits else array)
+
+
+def copied(tensor: Tensor, device: str) -> Tensor:
+    """A row-major copy of the same codes, which owns its storage."""
+    dtype, device = tensor.dtype, backends.resolve(device)
+    place = contiguous(dtype, tensor.shape, device)
+    if isinstance(dtype, Block):
+        return _copied(dtype, place, block_rows(tensor))
+    return _copied(dtype, place, stored(tensor) if dtype.block_size > 1 else codes(tensor))
+
+
+def _restore(dtype: DType, raw: np.ndarray, shape: Shape, order: Shape, device: str) -> Tensor:
+    return _copied(dtype, contiguous(dtype, shape, backends.resolve(device)), raw).transpose(order)
+
+
+def pickled(tensor: Tensor) -> tuple[Any, ...]:
+    """How `pickle` and `copy` rebuild a tensor, with its axes in the same memory order."""
+    order = sorted(range(tensor.ndim), key=lambda i: -abs(tensor.layout.axes[i].stride))
+    plain, back = tensor.transpose(order), tuple(np.argsort(order).tolist())
+    return _restore, (plain.dtype, stored(plain), plain.shape, back, tensor.device)

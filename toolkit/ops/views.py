@@ -1,0 +1,170 @@
+"""Transposes, slices and reshapes. They share storage, and carry affine scales along."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import Affine, Block, DType
+from ..errors import BadIndex, BadValue
+from ..layout import Shape, check_rows, row_major, strided
+from ..tensor import Tensor
+from .storage import as_shape, block_rows, codes, copied, frombuffer, scale_buffers
+
+
+def _view(tensor: Tensor, dtype: DType, shape: Shape, strides: Shape, offset: int) -> Tensor:
+    place = strided(dtype, shape, strides, offset, tensor.device)
+    scales = tensor.buffers[1:] if dtype is tensor.dtype else scale_buffers(dtype, tensor.device)
+    return Tensor(dtype, place, (tensor.buffers[0], *scales), tensor.packed)
+
+
+def transpose(tensor: Tensor, *axes: Any) -> Tensor:
+    """A view with the axes in another order; by default, reversed."""
+    rank, dtype = tensor.ndim, tensor.dtype
+    given = as_shape(axes[0] if len(axes) == 1 else axes) if axes else range(rank)[::-1]
+    order = [axis + rank if axis < 0 else axis for axis in given]
+    if sorted(order) != list(range(rank)):
+        raise BadValue(f"{tuple(given)} is no order of the {rank} axes of shape {tensor.shape}")
+    if isinstance(dtype, Affine):
+        dtype = dtype.transposed(tuple(order))
+        if dtype.group:
+            shape, strides, *_ = zip(*(tensor.layout.axes[axis] for axis in order), strict=True)
+            return _view(tensor, dtype, shape, strides, tensor.layout.offset)
+    place = tensor.layout.with_axes(tensor.layout.axes[axis] for axis in order)
+    return Tensor(dtype, place, tensor.buffers, tensor.packed)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """A view with the axes reversed."""
+    dtype = tensor.dtype
+    if isinstance(dtype, Affine):
+        if dtype.group:
+            return transpose(tensor)
+        dtype = dtype.transposed(tuple(range(tensor.ndim))[::-1])
+    return Tensor(dtype, tensor.layout.T, tensor.buffers, tensor.packed)
+
+
+def reshape(tensor: Tensor, *shape: Any) -> Tensor:
+    """The same values in another shape: a view if they lie in order. One size may be -1."""
+    new = as_shape(shape[0] if len(shape) == 1 else shape)
+    if new.count(-1) == 1 and (known := -math.prod(new)) > 0:
+        new = tuple(tensor.size // known if size == -1 else size for size in new)
+    if math.prod(new) != tensor.size or any(size < 0 for size in new):
+        raise BadValue(f"cannot reshape {tensor.shape} to {shape[0] if len(shape) == 1 else shape}")
+    dtype = tensor.dtype
+    if isinstance(dtype, Block):
+        check_rows(dtype, new)
+    if isinstance(dtype, Affine) and dtype.axis is not None:
+        dtype = _reshaped_scales(dtype, tensor.shape, new)
+    if not tensor.layout.is_contiguous:
+        tensor = copied(tensor, tensor.device)
+    return _view(tensor, dtype, new, row_major(new), tensor.layout.offset)
+
+
+def _reshaped_scales(dtype: Affine, old: Shape, new: Shape) -> Affine:
+    assert dtype.axis is not None
+    inner = row_major(old)[dtype.axis]
+    for axis, (size, stride) in enumerate(zip(new, row_major(new), strict=True)):
+        if stride == inner and (
+            size % dtype.group == 0 if dtype.group else size == old[dtype.axis]
+        ):
+            moved = replace(dtype, axis=axis)
+            shape = moved.scale_shape(new)
+            return moved.with_scales(dtype.scale.reshape(shape), dtype.zero_point.reshape(shape))
+    raise BadValue(
+        f"reshaping {old} to {new} would break up the scales of {dtype}; decode it first with "
+        ".astype('float32')"
+    )
+
+
+def _expand(key: Any, shape: Shape) -> list[range | int | None]:
+    """A range, a position or a new axis for each entry of an index."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    dots = [i for i, part in enumerate(parts) if part is Ellipsis]
+    missing = len(shape) - sum(part is not None and part is not Ellipsis for part in parts)
+    if missing < 0 or len(dots) > 1:
+        raise BadIndex(f"too many indices for shape {shape}")
+    at = dots[0] if dots else len(parts)
+    parts[at : at + 1] = [slice(None)] * missing
+    sizes = iter(shape)
+    try:
+        return [None if part is None else range(next(sizes))[part] for part in parts]
+    except (IndexError, TypeError, ValueError) as error:
+        raise BadIndex(f"cannot index shape {shape} with {key!r}: {error}") from None
+
+
+def index(tensor: Tensor, key: Any) -> Tensor:
+    """A view by integers and slices; or a copy of the rows that a list or a mask picks."""
+    if isinstance(key, list | np.ndarray | Tensor) and np.ndim(key):
+        return _rows(tensor, np.asarray(key))
+    picks = _expand(key, tensor.shape)
+    axes, offset, shape, strides = iter(tensor.layout.axes), tensor.layout.offset, [], []
+    for pick in picks:
+        stride = 0 if pick is None else next(axes).stride
+        if isinstance(pick, int):
+            offset += pick * stride
+        else:
+            pick = range(1) if pick is None else pick
+            offset += pick.start * stride if pick else 0
+            shape.append(len(pick))
+            strides.append(stride * pick.step)
+    dtype = tensor.dtype
+    if isinstance(dtype, Block) and all(shape):
+        whole = any(
+            s == 1 and n % dtype.block_size == 0 for n, s in zip(shape, strides, strict=True)
+        )
+        if offset % dtype.block_size or not whole:
+            raise BadIndex(
+                f"{key!r} cuts through the blocks of {dtype.block_size} values of {dtype}; "
+                "index .numpy() for single values"
+            )
+    if isinstance(dtype, Affine) and dtype.axis is not None:
+        dtype = _sliced_scales(dtype, picks, tensor.ndim)
+    return _view(tensor, dtype, tuple(shape), tuple(strides), offset)
+
+
+def _sliced_scales(dtype: Affine, picks: list[range | int | None], rank: int) -> Affine:
+    assert dtype.axis is not None
+    at = [i for i, pick in enumerate(picks) if pick is not None][dtype.axis]
+    pick, axis = picks[at], sum(not isinstance(pick, int) for pick in picks[:at])
+    assert pick is not None
+    group, arrays = dtype.group or 1, [dtype.scale, dtype.zero_point]
+    positions: Any = np.array(pick, np.intp) // group
+    if isinstance(pick, range) and pick.step == 1 and pick.start % group == len(pick) % group == 0:
+        positions = positions[::group]
+    else:
+        group = 1  # the slice cuts through groups, so each value keeps a scale of its own
+    if dtype.group is None:
+        result = replace(dtype, axis=None if isinstance(pick, int) else axis)
+        return result.with_scales(*(array[positions] for array in arrays))
+    for i, each in reversed(list(enumerate(p for p in picks if p is not None))):
+        taken = positions if i == dtype.axis % rank else np.array(each, np.intp)
+        arrays = [np.take(array, taken, i) for array in arrays]
+    kept = [pick for pick in picks if not isinstance(pick, int)]
+    new_axes = tuple(i for i, pick in enumerate(kept) if pick is None)
+    arrays = [np.expand_dims(array, new_axes) for array in arrays]
+    if not kept:
+        return replace(dtype, axis=None, group=None).with_scales(*arrays)
+    return replace(dtype, axis=min(axis, len(kept) - 1), group=group).with_scales(*arrays)
+
+
+def _rows(tensor: Tensor, key: np.ndarray) -> Tensor:
+    dtype = tensor.dtype
+    if key.ndim != 1 or tensor.ndim < 1 + isinstance(dtype, Block):
+        raise BadIndex(f"a list picks whole rows; shape {tensor.shape} has none for {key.shape}")
+    try:
+        rows = np.arange(len(tensor))[key if key.size else key.astype(np.intp)]
+    except IndexError as error:
+        raise BadIndex(f"cannot pick those rows of shape {tensor.shape}: {error}") from None
+    if isinstance(dtype, Affine) and dtype.axis is not None:
+        along_rows = dtype.axis % tensor.ndim == 0
+        if along_rows or dtype.group:
+            at = rows // (dtype.group or 1) if along_rows else rows
+            dtype = replace(dtype, group=1) if along_rows and dtype.group else dtype
+            dtype = dtype.with_scales(dtype.scale[at], dtype.zero_point[at])
+    picked = (block_rows if isinstance(dtype, Block) else codes)(tensor)[rows]
+    shape = (len(rows), *tensor.shape[1:])
+    return frombuffer(picked, dtype, shape, device=tensor.device)

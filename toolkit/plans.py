@@ -1,0 +1,111 @@
+"""A plan is a validated problem, bound to its compiled kernels. Operations cache and run them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+
+from .errors import BadConfig
+
+Config: TypeAlias = dict[str, Any]
+Space: TypeAlias = dict[str, Sequence[Any]]
+Choices: TypeAlias = tuple[tuple[str, Any], ...]  # a user's config, in a form that hashes
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Problem(NamedTuple):
+    """What a plan solves. Problems that differ only in `sizes` can try each other's configs."""
+
+    operation: str
+    signature: str  # dtypes, memory orders, precision and options
+    sizes: tuple[int, ...]
+    device: str
+    flops: int
+    bytes: int  # of the operands and the result
+
+
+class Plan:
+    """Backends fill in `config` (every parameter's value) and `space` (the values worth trying)."""
+
+    problem: Problem
+    config: Config
+    space: Space
+
+    def run(self, buffers: tuple[Any, ...]) -> None:
+        raise NotImplementedError
+
+    def source(self) -> str:
+        """The assembly or OpenCL C that `run` launches."""
+        raise NotImplementedError
+
+
+_caches: list[Any] = []
+_recordings: list[tuple[int, list[Plan]]] = []
+
+
+def cached(function: Function) -> Function:
+    """Keep recent plans, until something that they depend on changes."""
+    cache = functools.lru_cache(maxsize=2048)(function)
+    _caches.append(cache)
+    return cast(Function, cache)
+
+
+def forget() -> None:
+    """Drop all plans. Compiled kernels stay."""
+    for cache in _caches:
+        cache.cache_clear()
+
+
+def choices(config: Mapping[str, Any] | None) -> Choices:
+    if config is None:
+        return ()
+    if not isinstance(config, Mapping):
+        raise BadConfig(f"config maps parameter names to values; got a {type(config).__name__}")
+    plain = {name: v.item() if getattr(v, "shape", None) == () else v for name, v in config.items()}
+    for name, value in plain.items():
+        if not isinstance(value, int | str):
+            raise BadConfig(f"config[{name!r}] must be an integer or a name; got {value!r}")
+    return tuple(plain.items())
+
+
+def check(config: Config, allowed: Mapping[str, Sequence[Any]]) -> None:
+    """Refuse names and values that `allowed` does not list."""
+    for name, value in config.items():
+        if name not in allowed:
+            known = ", ".join(allowed) or "none"
+            raise BadConfig(f"unknown config parameter {name!r}; this kernel has: {known}")
+        values = allowed[name]
+        if value not in values:
+            listed = ", ".join(
+                map(str, values if len(values) < 20 else [*values[:2], "...", values[-1]])
+            )
+            raise BadConfig(f"config {name}={value!r} is invalid here; it takes {listed}")
+
+
+def make(problem: Problem, build: Callable[[Config], Plan], chosen: Choices) -> Plan:
+    """Build the plan with the user's choices; the backend's defaults fill in the rest."""
+    plan = build(dict(chosen))
+    plan.problem = problem
+    return plan
+
+
+def launch(plan: Plan, buffers: tuple[Any, ...]) -> None:
+    if _recordings:
+        for thread, plans in _recordings:
+            if thread == threading.get_ident():
+                plans.append(plan)
+    plan.run(buffers)
+
+
+@contextmanager
+def recording() -> Iterator[list[Plan]]:
+    """Collect the plans that this thread launches: how tools learn what a call does."""
+    entry: tuple[int, list[Plan]] = (threading.get_ident(), [])
+    _recordings.append(entry)
+    try:
+        yield entry[1]
+    finally:
+        _recordings[:] = [other for other in _recordings if other is not entry]

@@ -23,3 +23,21 @@ class BadConfig(BadValue):
 
 class DeviceError(ToolkitError, RuntimeError):
     """A device is missing, or could not run a kernel."""
+
+
+class BadKey(ToolkitError, KeyError):
+    """A file or a model has no tensor of that name."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+class FileError(ToolkitError, OSError):
+    """A file cannot be read or written."""
+
+
+class MissingFile(FileError, FileNotFoundError):
+    """A file or its folder does not exist."""
+
+
+class BadFile(FileError, ValueError):
+    """A file is truncated, damaged or of another kind."""

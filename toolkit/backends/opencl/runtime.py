@@ -6,8 +6,9 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -22,6 +23,42 @@ _NO_DRIVER = (
     "`conda install -c conda-forge pocl-cpu`, `apt install pocl-opencl-icd`, or "
     "`pip install 'pyopencl[pocl]'`"
 )
+
+Timeline: TypeAlias = list[tuple[str, cl.Event]]
+_timelines: list[tuple[int, Timeline]] = []
+
+
+@contextmanager
+def timeline() -> Iterator[Timeline]:
+    """Collect what this thread enqueues: events labelled "kernel", "pack" or "transfer".
+
+    Once an event is complete, `event.profile.end - event.profile.start` is its time in ns.
+    """
+    entry: tuple[int, Timeline] = (threading.get_ident(), [])
+    _timelines.append(entry)
+    try:
+        yield entry[1]
+    finally:
+        _timelines[:] = [other for other in _timelines if other is not entry]
+
+
+def record(label: str, event: cl.Event) -> None:
+    for thread, events in _timelines:
+        if thread == threading.get_ident():
+            events.append((label, event))
+
+
+@contextmanager
+def reporting(device: str, doing: str) -> Iterator[None]:
+    """Turn the driver's errors into ours."""
+    try:
+        yield
+    except cl.Error as error:
+        raise failure(device, doing, error) from error
+
+
+def failure(device: str, doing: str, error: cl.Error) -> DeviceError:
+    return DeviceError(f"{device} could not {doing}; the 'cpu' device needs no driver. {error}")
 
 
 @functools.cache
@@ -58,9 +95,10 @@ def resolve(name: str) -> str:
 class Device:
     def __init__(self, name: str) -> None:
         self.name, self.info = name, _hardware()[names().index(name)]
-        self.context = cl.Context([self.info])
-        profiling = cl.command_queue_properties.PROFILING_ENABLE
-        self.queue = cl.CommandQueue(self.context, properties=profiling)
+        with reporting(name, "start"):
+            self.context = cl.Context([self.info])
+            profiling = cl.command_queue_properties.PROFILING_ENABLE
+            self.queue = cl.CommandQueue(self.context, properties=profiling)
         self.is_cpu = self.info.type == cl.device_type.CPU
         self.lanes = min(self.info.native_vector_width_float, 16) if self.is_cpu else 1
         exact = self.info.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -82,9 +120,10 @@ class Kernel:
         missing = k.extensions - set(on.info.extensions.split())
         if missing:
             raise DeviceError(f"{on.info.name} lacks {', '.join(missing)}; use the 'cpu' device")
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        quiet = warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+        with quiet, reporting(on.name, f"build {k.name}"):
             program = cl.Program(on.context, self.source).build(on.options)
-        self.handle = cl.Kernel(program, k.name)
+            self.handle = cl.Kernel(program, k.name)
         self.setting_arguments = threading.Lock()
 
 
@@ -106,8 +145,9 @@ class Launch(plans.Plan):
         scalars: Mapping[str, Any],
         grid: tuple[int, ...],
         group: tuple[int, ...] | None = None,
+        label: str = "kernel",
     ) -> None:
-        self.code, self.grid, self.group = code, grid, group
+        self.code, self.grid, self.group, self.label = code, grid, group, label
         self.config, self.space = {}, {}
         self._arguments = [
             buffers.index(name) if type is None else np.array(scalars[name], type)[()]
@@ -118,9 +158,13 @@ class Launch(plans.Plan):
         code = self.code
         queue = device(code.device.name).queue
         with code.setting_arguments:
-            for i, argument in enumerate(self._arguments):
-                code.handle.set_arg(i, buffers[argument] if type(argument) is int else argument)
-            cl.enqueue_nd_range_kernel(queue, code.handle, self.grid, self.group)
+            try:
+                for i, given in enumerate(self._arguments):
+                    code.handle.set_arg(i, buffers[given] if type(given) is int else given)
+                event = cl.enqueue_nd_range_kernel(queue, code.handle, self.grid, self.group)
+            except cl.Error as error:
+                raise failure(code.device.name, "launch a kernel", error) from error
+        record(self.label, event)
 
     def source(self) -> str:
         return self.code.source

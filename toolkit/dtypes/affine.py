@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import BadValue
 from ..kernel import F32, I32, I64, Value
+from ..kernel.math import to_integer
 from .base import DType
 from .scalar import Scalar
 
@@ -131,10 +132,10 @@ class Affine(DType):
 
     def encode(self, value: Value, scale: Value, zero_point: Value | None) -> Value:
         """Round, add the zero point, saturate."""
-        k, steps = value.k, value / scale
-        steps = k.call("rint", steps) if self.rounding == "even" else k.round_away(steps)
-        wide, reach = (I64, 2.0**33) if self.storage.bits == 32 else (I32, 2.0**17)
-        code = k.clip(steps, -reach, reach).cast(wide)
+        k, storage, steps = value.k, self.storage, value / scale
+        code = to_integer(steps, self.rounding)
+        if storage.bits == 32:  # float32 holds every narrower code exactly
+            code = k.clip(code, -(2.0**33), 2.0**33).cast(I64)
         if zero_point is not None:
-            code += zero_point.cast(wide)
-        return k.clip(code, self.storage.min, self.storage.max).cast(self.storage.word)
+            code += zero_point.cast(code.type)
+        return k.clip(code, storage.min, storage.max).cast(I32).cast(storage.word)

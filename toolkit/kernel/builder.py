@@ -65,7 +65,10 @@ class Builder(ABC):
 
     @abstractmethod
     def call(self, name: str, *args: Value) -> Value:
-        """neg, fabs, sqrt, floor, ceil, trunc, rint, fma or mad on floats; clz on integers."""
+        """neg, fabs, sqrt, floor, ceil, trunc, rint, fma or mad on floats; clz on integers.
+
+        Also exp, expm1, log, log1p, pow, sin, cos, erf, erfc and fmod, from the target's library.
+        """
 
     @abstractmethod
     def choose(self, condition: Value, a: Value, b: Value) -> Value: ...

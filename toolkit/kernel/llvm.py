@@ -30,6 +30,7 @@ _SPELLINGS = {  # for floats, signed and unsigned integers
     "==": ("fcmp oeq", "icmp eq", "icmp eq"),
     "!=": ("fcmp une", "icmp ne", "icmp ne"),
 }
+_LIBRARY = ("exp", "expm1", "log", "log1p", "pow", "sin", "cos", "erf", "erfc", "fmod")
 _HALF = np.dtype("f2")
 _DATA_FIELD = object.__basicsize__  # where a numpy array object keeps the address of its data
 
@@ -99,12 +100,15 @@ class LLVMBuilder(Builder):
     def statement(self, instruction: str) -> None:
         self._lines.append(instruction)
 
+    def declare(self, signature: str) -> None:
+        self._globals[f"declare {signature}"] = ""
+
     def intrinsic(self, name: str, like: Value | None, *args: Value | Pointer | str) -> Value:
         """Call `llvm.<name>`, whose result has the type of `like`."""
         result = "void" if like is None else spell(like.type, like.lanes)
         texts = [operand(arg) for arg in args]
         kinds = [t[: t.index(">") + 1] if t[0] == "<" else t.split()[0] for t in texts]
-        self._globals[f"declare {result} @llvm.{name}({', '.join(kinds)})"] = ""
+        self.declare(f"{result} @llvm.{name}({', '.join(kinds)})")
         call = f"call {result} @llvm.{name}({', '.join(texts)})"
         if like is None:
             self.statement(call)
@@ -179,9 +183,18 @@ class LLVMBuilder(Builder):
         first = args[0]
         if name == "neg":
             return self.emit(f"fneg {operand(first)}", first.type, first.lanes)
+        if name in _LIBRARY:
+            lanes = range(first.lanes)
+            return self.join([self._library(name, [arg[i] for arg in args]) for i in lanes])
         if name == "clz":
             return self.intrinsic(f"ctlz.{_suffix(first)}", first, first, "i1 false")
         return self.intrinsic(f"{name.replace('mad', 'fmuladd')}.{_suffix(first)}", first, *args)
+
+    def _library(self, name: str, args: list[Value]) -> Value:
+        type = args[0].type
+        function = f"{spell(type)} @{name}{'f' * (type == F32)}"
+        self.declare(f"{function}({', '.join([spell(type)] * len(args))})")
+        return self.emit(f"call {function}({', '.join(map(operand, args))})", type)
 
     def choose(self, condition: Value, a: Value, b: Value) -> Value:
         text = f"select {operand(condition)}, {operand(a)}, {operand(b)}"

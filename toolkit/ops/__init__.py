@@ -1,7 +1,7 @@
 """The public functions: shape and type rules, validation, and dispatch to a backend."""
 
 from ..tensor import Tensor
-from . import cast, storage, views
+from . import cast, matmul, operators, storage, views
 
 _METHODS = {
     "numpy": cast.numpy,
@@ -14,6 +14,9 @@ _METHODS = {
     "transpose": views.transpose,
     "T": property(views.transposed),
     "__getitem__": views.index,
+    "__matmul__": matmul.matmul,
+    "__rmatmul__": matmul.reflected,
 }
 for _name, _method in _METHODS.items():
     setattr(Tensor, _name, _method)
+operators.attach()

@@ -1,4 +1,4 @@
-"""Conversions between dtypes."""
+"""Conversions between dtypes: the identity as an elementwise operation."""
 
 from __future__ import annotations
 
@@ -6,32 +6,78 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.access import storage
+from .. import backends, plans
+from ..backends import HOST
+from ..backends.conversion import Cast
+from ..backends.formula import IDENTITY
 from ..backends.reference import storage as host
-from ..dtypes import Affine
+from ..dtypes import Block, Scalar
 from ..dtypes import dtype as as_dtype
+from ..dtypes.scalar import FLOAT32
 from ..errors import BadValue
+from ..kernel.math import ROUNDINGS
 from ..tensor import Tensor
-from .storage import borrow, copied, frombuffer, on_host, scale_buffers, to
+from .apply import Config, apply, encode
+from .calls import PLAIN, prepare
+from .storage import borrow, copied, on_host, to
 
 
 def numpy(tensor: Tensor) -> np.ndarray:
     """The values: float32 for quantized types, and a read-only view where nothing is decoded."""
-    place, raw = on_host(tensor)
-    return host.values(place, (raw, *scale_buffers(tensor.dtype, "cpu")))
+    dtype, place = tensor.dtype, tensor.layout
+    plain = type(dtype) is Scalar
+    if plain and dtype.block_size == 1:
+        place, raw = on_host(tensor)
+        return host.view(place, raw, dtype.numpy)
+    if not place.is_contiguous and place.T.is_contiguous:
+        return numpy(tensor.T).T
+    call = prepare(IDENTITY, (place,), dtype if plain else FLOAT32)
+    data = call.allocate()
+    plans.launch(call.plan, (*tensor.buffers, data))
+    if place.device not in HOST:
+        nbytes = place.size * dtype.numpy.itemsize
+        data = backends.module(place.device, "memory").download(place.device, data, 0, nbytes)
+    return np.ndarray(place.shape, dtype.numpy, data)
 
 
-def astype(tensor: Tensor, dtype: Any) -> Tensor:
-    """The values in another dtype."""
-    dtype, values = as_dtype(dtype), numpy(tensor)
-    scalar = storage(dtype)
-    if isinstance(dtype, Affine):
-        place = frombuffer(np.zeros(tensor.shape, scalar.code), dtype, tensor.shape).layout
-        steps = values.astype("f4") / host.per_element(place, dtype.scale, dtype.scale.dtype)
-        zero = host.per_element(place, dtype.zero_point, dtype.zero_point.dtype)
-        values = np.clip(np.rint(steps) + zero, scalar.min, scalar.max)
-    codes = np.asarray(values.astype(scalar.numpy)).view(scalar.code)
-    return frombuffer(codes, dtype, tensor.shape, device=tensor.device)
+def astype(
+    tensor: Tensor,
+    dtype: Any,
+    *,
+    rounding: str | None = None,
+    saturate: bool = False,
+    config: Config = None,
+) -> Tensor:
+    """A copy in another dtype, rounded once.
+
+    Floats round to nearest, ties to even. Integers truncate, and affine types follow their own
+    rule, unless `rounding` is "even", "away", "trunc", "floor" or "ceil". NaN and floats outside an
+    integer's range raise an error. With `saturate`, every value clamps to the dtype's finite
+    range, and a NaN that has no code becomes 0.
+    """
+    dtype, cast = as_dtype(dtype), PLAIN
+    if rounding is not None or saturate:
+        cast = _cast(dtype, rounding, bool(saturate))
+    if type(dtype) is Block:
+        if tensor.dtype == dtype and tensor.layout.axes[-1].stride == 1:
+            return copied(tensor, tensor.device)
+        return encode(apply(IDENTITY, (tensor,), FLOAT32, None, config), dtype)
+    return apply(IDENTITY, (tensor,), dtype, None, config, cast)
+
+
+def _cast(dtype: Any, rounding: str | None, saturate: bool) -> Cast:
+    if isinstance(dtype, Block):
+        raise BadValue(f"{dtype} has its own rule: it takes neither rounding= nor saturate=")
+    if rounding is not None and rounding not in tuple(ROUNDINGS):
+        raise BadValue(f"rounding is one of {', '.join(map(repr, ROUNDINGS))}; got {rounding!r}")
+    if isinstance(dtype, Scalar) and not dtype.is_integer and rounding not in (None, "even"):
+        raise BadValue(f"casts to {dtype} round to nearest, ties to even; leave rounding= out")
+    return Cast(rounding, saturate)
+
+
+def convert_into(source: Tensor, out: Any) -> None:
+    """Write a tensor's values into a tensor or array of the same shape, as `astype` gives them."""
+    apply(IDENTITY, (source,), getattr(out, "dtype", None), out)
 
 
 def asarray(a: Any, dtype: Any = None, *, device: str | None = None, copy: bool = True) -> Tensor:
@@ -41,9 +87,20 @@ def asarray(a: Any, dtype: Any = None, *, device: str | None = None, copy: bool 
     and sees later changes to it.
     """
     source = borrow(a)
-    device = source.device if device is None else device
+    device = backends.resolve(source.device if device is None else device)
     if dtype is None or as_dtype(dtype) == source.dtype:
         return copied(source, device) if copy else to(source, device)
     if not copy:
         raise BadValue(f"converting {source.dtype} to {dtype} makes a copy; use copy=True")
-    return to(astype(source, dtype), device)
+    if not isinstance(a, Tensor | np.ndarray | np.generic):
+        _check_fits(source, as_dtype(dtype))
+    return to(astype(to(source, device) if device in HOST else source, dtype), device)
+
+
+def _check_fits(source: Tensor, dtype: Any) -> None:
+    """Arrays wrap when they narrow, but as in numpy, integers that were written out must fit."""
+    if isinstance(dtype, Scalar) and dtype.is_integer and source.dtype.compute.kind in "iu":
+        values = numpy(source)
+        outside = values[(values < dtype.min) | (values > dtype.max)]
+        if outside.size:
+            raise BadValue(f"{dtype} holds {dtype.min} to {dtype.max}; got {outside[0]}")

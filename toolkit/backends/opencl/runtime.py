@@ -136,7 +136,7 @@ def kernel(on: Device, index: Type, write: Callable[..., None], *args: Any) -> K
 
 
 class Launch(plans.Plan):
-    """One enqueue of a kernel. `run` takes OpenCL buffers, in the order that `buffers` names."""
+    """One enqueue of a kernel. `run` takes the buffers and scalars that `buffers` names."""
 
     def __init__(
         self,
@@ -150,7 +150,7 @@ class Launch(plans.Plan):
         self.code, self.grid, self.group, self.label = code, grid, group, label
         self.config, self.space = {}, {}
         self._arguments = [
-            buffers.index(name) if type is None else np.array(scalars[name], type)[()]
+            buffers.index(name) if name in buffers else np.array(scalars[name], type)[()]
             for name, type in code.parameters.items()
         ]
 

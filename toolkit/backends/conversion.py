@@ -1,0 +1,92 @@
+"""Casts inside a kernel: from any value to the words of any scalar or affine type, rounded once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import Affine, DType, Scalar
+from ..kernel import BOOL, F32, F64, I32, U32, Value, math
+from . import integer
+
+
+class Cast(NamedTuple):
+    """How a result becomes the output's type. Without `rounding`, the type's own rule applies."""
+
+    rounding: str | None = None
+    saturate: bool = False
+
+    def can_fail(self, source: Scalar, target: DType) -> bool:
+        """Whether some values have no counterpart, and are to be reported."""
+        if self.saturate or source.kind != "f":
+            return False
+        if not isinstance(target, Scalar):
+            return True
+        return target.is_integer or target.kind == "f" and not has_nan(target)
+
+
+def has_nan(scalar: Scalar) -> bool:
+    return not scalar.minifloat or scalar.minifloat.specials != "none"
+
+
+def to_affine(
+    x: Value, dtype: Affine, scale: Value, zero_point: Value | None, cast: Cast
+) -> tuple[Value, Value]:
+    """The codes, and which lanes have none."""
+    x, dtype = x.cast(F32), replace(dtype, rounding=cast.rounding or dtype.rounding)
+    return dtype.encode(_without_nan(x) if cast.saturate else x, scale, zero_point), x.ne(x)
+
+
+def to_scalar(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
+    """The words, and which lanes have none."""
+    if scalar.kind == "b":
+        return scalar.encode(x.cast(BOOL)), x.ne(x)
+    x = x.cast(I32) if x.type == BOOL else x
+    if scalar.is_integer and x.type.kind == "f":
+        return _float_to_integer(x, scalar, cast)
+    if scalar.is_integer:
+        return _integer_to_integer(x, scalar, cast.saturate), x.ne(x)
+    value = _rounded_to_odd(x) if scalar.minifloat else x.cast(scalar.compute)
+    if cast.saturate:
+        value = value if has_nan(scalar) else _without_nan(value)
+        value = math.bounded(value, scalar.min, scalar.max)
+    return scalar.encode(value), x.ne(x)
+
+
+def _without_nan(x: Value) -> Value:
+    return x.k.where(x.ne(x), 0, x)
+
+
+def _float_to_integer(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
+    k, whole = x.k, math.to_integer(x, cast.rounding or "trunc")
+    low, beyond = float(scalar.min), float(scalar.max + 1)  # powers of two, so exact
+    fits = (whole >= low) & (whole < beyond)
+    result = k.where(fits, whole, 0).cast(I32 if scalar.bits < 32 else scalar.compute)
+    if cast.saturate:
+        result = k.where(whole >= beyond, scalar.max, k.where(whole < low, scalar.min, result))
+    return result.cast(scalar.word), ~fits
+
+
+def _integer_to_integer(x: Value, scalar: Scalar, saturate: bool) -> Value:
+    if saturate:
+        source = np.iinfo(x.type)
+        x = x.k.clip(x, max(source.min, scalar.min), min(source.max, scalar.max))
+    x, spare = x.cast(scalar.word), 8 * scalar.word.itemsize - scalar.bits
+    return (integer.unsigned(x) << spare).view(x.type) >> spare if spare else x
+
+
+def _rounded_to_odd(x: Value) -> Value:
+    """A float32 whose last bit is set if it is inexact, so that rounding it again does no harm."""
+    k = x.k
+    if x.type == F64:
+        near = x.cast(F32)
+        toward_zero = near.view(U32) - (abs(near.cast(F64)) > abs(x)).cast(U32)
+        return (toward_zero | near.cast(F64).ne(x).cast(U32)).view(F32)
+    if x.type == F32 or x.type.itemsize < 4:
+        return x.cast(F32)
+    magnitude, excess = integer.unsigned(integer.absolute(x)), 8 * x.type.itemsize - 24
+    dropped = (1 << excess - k.min(k.call("clz", magnitude), excess)) - 1
+    kept = ((magnitude | (magnitude & dropped) + dropped) & ~dropped).cast(F32)
+    return k.where(x < 0, -kept, kept)

@@ -1,0 +1,108 @@
+"""From a formula and its operands' layouts to a plan that is ready to launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .. import backends, plans
+from ..backends import HOST, access
+from ..backends.conversion import Cast
+from ..backends.elementwise import Work
+from ..backends.formula import Formula, infer
+from ..dtypes import DType, Scalar
+from ..errors import BadValue
+from ..kernel import I32
+from ..layout import Layout, Shape, contiguous
+
+Places: TypeAlias = tuple[Layout | type, ...]  # a Python number has only its type
+PLAIN = Cast()
+
+
+class Call(NamedTuple):
+    plan: plans.Plan
+    place: Layout  # of the output
+    allocate: Callable[[], Any]
+    numbers: tuple[tuple[int, Scalar], ...]  # where they lie among the buffers, and their types
+    checked: bool  # whether to launch it with `fails`
+    unpacked: bool  # whether it writes a byte for each code, of a type that has narrower ones
+
+
+@functools.lru_cache(maxsize=2048)
+def extent(places: Places) -> tuple[Shape, str]:
+    """The shape that the operands broadcast to, and their device."""
+    layouts = [place for place in places if isinstance(place, Layout)]
+    first, *others = sorted({place.device for place in layouts}) or ["cpu"]
+    if others:
+        raise BadValue(
+            f"the operands are on {first!r} and {others[0]!r}; move one with .to({others[0]!r})"
+        )
+    try:
+        return np.broadcast_shapes(*(place.shape for place in layouts)), first
+    except ValueError:
+        shapes = " and ".join(str(place.shape) for place in layouts)
+        raise BadValue(
+            f"shapes {shapes} do not broadcast: from the last axis on, sizes must be equal or 1"
+        ) from None
+
+
+def kinds(places: Places) -> tuple[DType | type, ...]:
+    return tuple(place.dtype if isinstance(place, Layout) else place for place in places)
+
+
+@plans.cached
+def prepare(
+    formula: Formula,
+    places: Places,
+    target: Layout | DType | None,
+    cast: Cast = PLAIN,
+    chosen: plans.Choices = (),
+) -> Call:
+    """`target` is the output's layout, or its dtype, or None for the promoted type."""
+    if isinstance(target, Layout):
+        types, place = infer(formula, kinds(places), target.dtype), target
+    else:
+        types = infer(formula, kinds(places), target)
+        place = contiguous(target or types.result, *extent(places))
+    shape, device = extent((*places, place))
+    inputs = tuple(p.broadcast(shape) if isinstance(p, Layout) else None for p in places)
+    work = Work(formula, types, cast, inputs, place).arranged()
+    build = functools.partial(backends.module(device, "elementwise").plan, work)
+    plan = plans.make(_problem(work, (*places, place)), build, chosen)
+    group = place.dtype.block_size
+    nbytes = -(-place.size // group) * group if group > 1 else place.nbytes
+    allocate = functools.partial(backends.module(device, "memory").allocate, device, nbytes)
+    names = work.buffers()
+    numbers = [(names.index(f"x{i}"), s) for i, s in enumerate(types.inputs) if not inputs[i]]
+    return Call(plan, place, allocate, tuple(numbers), work.checked, group > 1)
+
+
+def _problem(work: Work, places: Places) -> plans.Problem:
+    def describe(place: Layout | None, scalar: Scalar) -> str:
+        if place is None:
+            return str(scalar)
+        strides = ",".join("n" if s is None else str(s) for s in access.form(place).strides)
+        return f"{place.dtype.name}[{strides}]"
+
+    formula, out = work.formula, work.output
+    inputs = " ".join(map(describe, work.inputs, work.types.inputs))
+    options = "".join(f" {name}={value}" for name, value in work.cast._asdict().items() if value)
+    signature = f"{formula} {inputs} -> {describe(out, work.types.result)}{options}"
+    nbytes = sum(place.nbytes for place in places if isinstance(place, Layout))
+    flops = out.size * sum(isinstance(node, tuple) for node in formula.nodes)
+    return plans.Problem(formula.name, signature, work.shape, out.device, flops, nbytes)
+
+
+def fails(call: Call, buffers: tuple[Any, ...]) -> bool:
+    """Launch a checked call, and tell whether it met a value that the output cannot hold."""
+    device, flag = call.place.device, np.zeros(1, I32)
+    if device in HOST:
+        plans.launch(call.plan, (*buffers, flag))
+        return flag.item() != 0
+    memory = backends.module(device, "memory")
+    remote = memory.upload(device, flag)
+    plans.launch(call.plan, (*buffers, remote))
+    return memory.download(device, remote, 0, flag.nbytes).any()

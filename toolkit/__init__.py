@@ -75,5 +75,6 @@ from .ops.elementwise import (
 )
 from .ops.integer import rescale, table
 from .ops.matmul import fully_connected, matmul
+from .ops.quantize import quantize
 from .ops.storage import frombuffer
 from .tensor import Tensor

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import BadValue
 from ..kernel import U8, Index, Pointer, Value
 from .base import DType
@@ -19,6 +21,16 @@ class Number(NamedTuple):
     field: Field
     levels: Levels
 
+    @property
+    def ladder(self) -> np.ndarray:
+        return self.levels.ladder(self.field.bits)
+
+    def encode(self, level: Value, move: Value | None = None) -> Value:
+        return self.levels.encode(level, self.field.bits, move)
+
+    def snap(self, level: Value) -> Value:
+        return self.levels.snap(level, self.field.bits)
+
 
 @dataclass(frozen=True, repr=False)
 class Block(DType):
@@ -26,6 +38,9 @@ class Block(DType):
 
     `scale` and `offset` hold for a block, the other two for each `group` values of it. A missing
     factor is 1; without `offset` there is no sum.
+
+    `rule` names the closed form in `rules.py` that the format's owners encode by. Without one,
+    scales are searched for. `sums` holds sums of the values, which only ggml's dot products read.
     """
 
     name: str
@@ -38,6 +53,8 @@ class Block(DType):
     group_offset: Number | None = None
     group: int = 0
     ggml_type: int | None = None
+    rule: str | None = None
+    sums: Number | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(

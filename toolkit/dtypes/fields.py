@@ -30,6 +30,15 @@ class Field:
         """Where an encoder puts an entry."""
         raise NotImplementedError
 
+    def write(self, entry: Callable[[int], Value], count: int) -> Iterator[tuple[int, int, Value]]:
+        """The bits that hold `count` entries: their position in the block, width and value."""
+        for index in range(count):
+            code = entry(index)
+            for low, width, position in self.pieces(index):
+                part = code >> low if low else code
+                is_top = low + width == self.bits < 32
+                yield position, width, part if is_top else part & 2**width - 1
+
 
 @dataclass(frozen=True)
 class Bits(Field):
@@ -67,7 +76,7 @@ class Word(Field):
         return (block + self.offset).view(U16)[0].cast(I32)
 
     def pieces(self, index: int) -> Iterator[Piece]:
-        yield Piece(0, self.bits, 8 * self.offset)
+        yield Piece(0, self.bits, 8 * self.offset + 16 * index)
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,13 @@ class Trits(Field):
             scaled = here if scaled is None else k.where(index >= first, here, scaled)
         assert scaled is not None
         return (scaled & 255) * 3 >> 8
+
+    def write(self, entry: Callable[[int], Value], count: int) -> Iterator[tuple[int, int, Value]]:
+        for first, offset, run in self.RUNS:
+            for byte in range(run):
+                digits = range(first + byte, count, run)[:5]
+                number: Any = sum(entry(at) * 3 ** (4 - n) for n, at in enumerate(digits))
+                yield 8 * (offset + byte), 8, number * 69043 + 65300 >> 16  # ceil(256 n / 243)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the codes of a field stand for."""
+"""What the codes of a field stand for, and which code is nearest to a number."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..kernel import F32, Value
+from ..kernel import F32, I32, Value
 from .scalar import Scalar
 
 
@@ -19,14 +19,31 @@ class Levels:
         """The level of every code."""
         raise NotImplementedError
 
+    def ladder(self, bits: int) -> np.ndarray:
+        """The distinct levels that encoders use, in rising order."""
+        values = self.values(bits)
+        return np.unique(values[np.isfinite(values)])
+
+    def encode(self, level: Value, bits: int, move: Value | None = None) -> Value:
+        """The int32 code of the nearest level, or of the one `move` rungs further on."""
+        raise NotImplementedError
+
+    def snap(self, level: Value, bits: int) -> Value:
+        """The nearest level."""
+        return self.decode(self.encode(level, bits))
+
 
 @dataclass(frozen=True)
 class Uniform(Levels):
-    """`(code - bias) * step`. A `signed` code is a two's complement byte."""
+    """`(code - bias) * step`. A `signed` code is a two's complement byte.
+
+    Encoders stay within `reach` steps of zero.
+    """
 
     bias: float = 0
     step: float = 1
     signed: bool = False
+    reach: int = 256
 
     def decode(self, code: Value) -> Value:
         level = (code << 24 >> 24 if self.signed else code).cast(F32)
@@ -36,6 +53,26 @@ class Uniform(Levels):
     def values(self, bits: int) -> np.ndarray:
         codes = np.arange(2**bits).astype("i1" if self.signed else "i4")
         return (codes.astype(F32) - self.bias) * self.step
+
+    def ladder(self, bits: int) -> np.ndarray:
+        levels = super().ladder(bits)
+        return levels[abs(levels / self.step) <= self.reach]
+
+    def _steps(self, level: Value, bits: int, move: Value | None = None) -> Value:
+        """The nearest code, less the whole part of the bias."""
+        k, fraction = level.k, self.bias % 1
+        rungs = self.ladder(bits) / self.step + fraction
+        steps = level * (1 / self.step) if self.step != 1 else level
+        steps = k.call("rint", steps + fraction if fraction else steps)
+        return k.clip(steps if move is None else steps + move.cast(F32), rungs.min(), rungs.max())
+
+    def encode(self, level: Value, bits: int, move: Value | None = None) -> Value:
+        return self._steps(level, bits, move).cast(I32) + int(self.bias) & 2**bits - 1
+
+    def snap(self, level: Value, bits: int) -> Value:
+        steps = self._steps(level, bits)
+        steps = steps - self.bias % 1 if self.bias % 1 else steps
+        return steps * self.step if self.step != 1 else steps
 
 
 @dataclass(frozen=True)
@@ -47,6 +84,28 @@ class Codebook(Levels):
 
     def values(self, bits: int) -> np.ndarray:
         return np.pad(np.array(self.entries, F32), (0, 2**bits - len(self.entries)), "edge")
+
+    def _rung(self, level: Value, bits: int) -> Value:
+        """A binary search of the ladder. Ties go to the smaller magnitude."""
+        k, ladder = level.k, self.ladder(bits)
+        depth = (len(ladder) - 1).bit_length()
+        middles = ladder[:-1] / 2 + ladder[1:] / 2
+        bounds = np.where(middles < 0, np.nextafter(middles, -np.inf), middles)
+        bounds = np.pad(bounds, (0, 2**depth - len(bounds)), constant_values=np.inf)
+        rung = k.constant(0, I32, level.lanes)
+        for step in (2**i for i in reversed(range(depth))):
+            ahead = bounds[step - 1 :]
+            bound = ahead[0] if 2 * step == len(bounds) else k.lookup(ahead, rung)
+            rung = k.where(level > bound, rung + step, rung)
+        return rung
+
+    def encode(self, level: Value, bits: int, move: Value | None = None) -> Value:
+        k, rung = level.k, self._rung(level, bits)
+        codes = (self.values(bits) == self.ladder(bits)[:, None]).argmax(axis=1).astype(I32)
+        return k.lookup(codes, rung if move is None else k.clip(rung + move, 0, len(codes) - 1))
+
+    def snap(self, level: Value, bits: int) -> Value:
+        return level.k.lookup(self.ladder(bits), self._rung(level, bits))
 
 
 @dataclass(frozen=True)
@@ -60,3 +119,17 @@ class Floats(Levels):
 
     def values(self, bits: int) -> np.ndarray:
         return np.arange(2**bits).astype(self.scalar.code).view(self.scalar.numpy).astype(F32)
+
+    def ladder(self, bits: int) -> np.ndarray:
+        """Of a type that is too wide to list, only the ends."""
+        return super().ladder(bits) if bits <= 8 else np.array([-1, 1], F32) * self.scalar.max
+
+    def encode(self, level: Value, bits: int, move: Value | None = None) -> Value:
+        k, small = level.k, self.scalar.minifloat
+        level = k.clip(level, self.scalar.min, self.scalar.max)
+        code = small.encode(level).cast(I32) if small else level.view(I32)
+        if move is None:
+            return code
+        magnitude = code & 2 ** (bits - 1) - 1
+        largest = small.largest_code if small else 0x7F7FFFFF
+        return code ^ magnitude | k.clip(magnitude + move, 0, largest)

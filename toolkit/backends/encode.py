@@ -1,0 +1,138 @@
+"""The kernel that encodes blocks, on any device. A work-item has a block in each of its lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..dtypes import Block
+from ..dtypes.batch import LARGEST, Batch, Column, runs
+from ..dtypes.rules import RULES
+from ..dtypes.search import search
+from ..kernel import F32, I64, U8, U32, Builder, Index, Value, transpose
+from ..layout import Layout
+from . import access
+from .access import Access, Form, Run
+
+NO_FAULT = np.iinfo(I64).max
+
+
+class Work(NamedTuple):
+    """`items` independent runs of `write(k, item, lanes, *args)`, which every backend can plan."""
+
+    write: Callable[..., None]
+    args: tuple[Any, ...]
+    items: int
+    cost: int  # of an item, in rough nanoseconds
+    buffers: Sequence[str]
+    scalars: dict[str, Any]
+
+
+def sizes(layout: Layout) -> dict[str, int]:
+    return {f"size{axis}": size for axis, size in enumerate(layout.shape)}
+
+
+def coordinates(k: Builder, index: Value, rank: int) -> list[Index]:
+    """Those of an element of a row-major array whose shape `sizes` gave."""
+    at: list[Index] = []
+    for size in (k.parameter(f"size{axis}") for axis in range(rank - 1, 0, -1)):
+        at, index = [index % size, *at], index // size
+    return [index, *at]
+
+
+def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -> Work:
+    """`inputs` are the values, and their importance if there is any."""
+    names, blocks = ["values", "weights"][: len(inputs)], inputs[0].size // format.block_size
+    closed = format.rule is not None and (effort == 0 or effort == 1 == len(inputs))
+    scalars, buffers = sizes(inputs[0]) | {"blocks": blocks}, ["out", "fault"]
+    for name, layout in zip(names, inputs, strict=True):
+        scalars |= access.scalars(name, layout)
+        buffers += access.buffers(name, layout.dtype)
+    args = format, None if closed else effort, *map(access.form, inputs)
+    cost = format.block_size * (2 if closed else 4 + 20 * effort**2)
+    return Work(encode, args, -(-blocks // lanes), cost, buffers, scalars)
+
+
+def encode(
+    k: Builder, item: Value, lanes: int, format: Block, effort: int | None, *forms: Form
+) -> None:
+    """Without an effort, by the format's rule."""
+    batch, last = Batch(k, format, lanes), k.parameter("blocks") - 1
+
+    def block(lane: Index) -> Value:
+        return k.min(item * lanes + lane, last)  # spare lanes repeat the last block
+
+    _read(Access(k, "values", forms[0]), block, batch.values)
+    batch.require(_are_finite(batch.values))
+    if len(forms) > 1:
+        batch.weights = batch.column(format.block_size)
+        _read(Access(k, "weights", forms[1]), block, batch.weights)
+    if effort is None:
+        RULES[str(format.rule)](batch)
+    else:
+        search(batch, effort)
+    write(batch, block)
+
+
+def _are_finite(values: Column) -> Value:
+    k = values.data.k
+    probe = k.variable(k.constant(0, F32, values.lanes))
+    for (run,) in runs(values):
+        total = run[0] * 0
+        for i in range(1, run.size):
+            total = k.mad(run[i], 0, total)
+        probe.value += total
+    return probe.value.eq(0)
+
+
+def _transpose_squares(column: Column) -> None:
+    lanes = column.lanes
+    for number in column.data.k.range(column.size // lanes) if lanes > 1 else ():
+        square = column.part(number, lanes)
+        for i, vector in enumerate(transpose([square[i] for i in range(lanes)])):
+            square[i] = vector
+
+
+def _read(source: Access, block: Callable[[Index], Value], column: Column) -> None:
+    k, lanes = source.k, column.lanes
+    for lane in k.range(lanes):
+        *outer, first = coordinates(k, block(lane) * column.size, len(source.form.strides))
+        step = min(column.size & -column.size, 2 * lanes)
+        for start in k.range(0, column.size, step):
+            for at in (start + i for i in range(0, step, lanes)):
+                column[at + lane] = source.values(Run([*outer, first + at], -1, lanes)).cast(F32)
+    _transpose_squares(column)
+
+
+def write(batch: Batch, block: Callable[[Index], Value]) -> None:
+    """Store a fitted batch in the buffer "out", and note a failed block's number in "fault"."""
+    k, format, lanes = batch.k, batch.format, batch.lanes
+    top = abs(format.code.ladder).max()
+    if math.prod(float(n.ladder[-1]) for n in (format.scale, format.code) if n) > LARGEST:
+        for group in k.range(batch.groups):
+            scale, offset = batch.scales(group)
+            reach = abs(scale) * top
+            batch.require((reach if offset is None else reach + abs(offset)) <= LARGEST)
+    words = batch.words()
+    words += words[:1] * (-len(words) % lanes)
+    rows = batch.column(len(words), U32)
+    for i, word in enumerate(words):
+        rows[i] = word
+    _transpose_squares(rows)
+    unit = np.dtype(f"u{math.gcd(format.block_bytes, 4)}")
+    for lane in k.range(lanes):
+        out, done = k.buffer("out", U8) + block(lane) * format.block_bytes, 0
+        while done < format.block_bytes:
+            count = min(1 << ((format.block_bytes - done) // unit.itemsize).bit_length() - 1, 16)
+            count = min(count, 4 * lanes // unit.itemsize if lanes > 1 else 1)
+            square, within = divmod(done, 4 * lanes)
+            at = (rows.data + (square * lanes + lane) * lanes).view(U8) + within
+            (out + done).view(unit).store(0, at.view(unit).load(0, count))
+            done += count * unit.itemsize
+    failed = batch.failed.value
+    with k.when(k.any(failed)):
+        fault, lane = k.buffer("fault", I64), k.fold(k.min, k.where(failed, k.iota(lanes), lanes))
+        fault[0] = k.min(fault[0], block(k.to_index(lane)).cast(I64))

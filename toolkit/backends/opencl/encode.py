@@ -1,0 +1,29 @@
+"""Runs the quantizers' work-items on an OpenCL device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...kernel import I64
+from ...kernel.opencl import OpenCLBuilder
+from ..encode import Work
+from . import runtime
+
+
+def lanes(device: str) -> int:
+    return runtime.device(device).lanes
+
+
+def _quantize(k: OpenCLBuilder, lanes: int, write: Callable[..., None], *args: Any) -> None:
+    item = k.work_item()
+    with k.when(item < k.parameter("items")):
+        write(k, item, lanes, *args)
+
+
+def plan(device: str, work: Work) -> runtime.Launch:
+    on = runtime.device(device)
+    code = runtime.kernel(on, I64, _quantize, on.lanes, work.write, *work.args)
+    group = 1 if on.is_cpu else min(32, on.info.max_work_group_size)  # private arrays are large
+    grid, scalars = -(-work.items // group) * group, work.scalars | {"items": work.items}
+    return runtime.Launch(code, work.buffers, scalars, (grid,), (group,))

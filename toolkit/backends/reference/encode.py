@@ -1,0 +1,35 @@
+"""Runs the quantizers' work-items in numpy, many at a time."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from ... import plans
+from ...kernel.eager import EagerBuilder
+from ..encode import Work
+
+_CHUNK = 2048
+
+
+def lanes(device: str) -> int:
+    return 1
+
+
+class _Interpreted(plans.Plan):
+    def __init__(self, work: Work) -> None:
+        self.work, self.config, self.space = work, {}, {}
+
+    def run(self, buffers: tuple[Any, ...]) -> None:
+        work = self.work
+        arguments = work.scalars | dict(zip(work.buffers, buffers, strict=True))
+        for start in range(0, work.items, _CHUNK):
+            k = EagerBuilder(range(start, min(start + _CHUNK, work.items)), arguments)
+            work.write(k, k.item, 1, *work.args)
+
+    def source(self) -> str:
+        return inspect.getsource(self.work.write)
+
+
+def plan(device: str, work: Work) -> plans.Plan:
+    return _Interpreted(work)

@@ -1,0 +1,297 @@
+"""One search for the scales of every block format: `value ~ scale * level + offset`.
+
+1. For each group, try scales and offsets around those that just span its values. Round with each,
+   refit by least squares, and keep the best.
+2. Where groups store their scales as multiples of the block's, choose that unit.
+3. For each group, measure the storable neighbours of the ideal scale and offset.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernel import F32, I32, Builder, Index, Value
+from .batch import Batch, Column, inverse, runs, transform
+from .block import Block, Number
+
+_LEAST_WEIGHT = 1e-7  # of a group's greatest, so that values without importance still count
+
+
+class Store(NamedTuple):
+    """The part that holds a group's own scale or offset, in multiples of `unit`."""
+
+    part: str
+    number: Number
+    unit: Value
+
+    def level(self, code: Value) -> Value:
+        return self.unit * self.number.levels.decode(code)
+
+
+class Best:
+    """What came with the least error so far."""
+
+    def __init__(self, k: Builder, *first: Value) -> None:
+        self._k, self._held = k, [k.variable(value) for value in first]
+        self._error = k.variable(k.constant(math.inf, F32, first[0].lanes))
+
+    def offer(self, error: Value, *values: Value) -> None:
+        better = error < self._error.value
+        for held, value in zip([self._error, *self._held], [error, *values], strict=True):
+            held.value = self._k.where(better, value, held.value)
+
+    def values(self) -> list[Value]:
+        return [held.value for held in self._held]
+
+
+def own(format: Block, kind: str) -> Number | None:
+    """The "scale" or "offset" that each group has to itself."""
+    return getattr(format, f"group_{kind}") or getattr(format, kind)
+
+
+def _far_end(number: Number) -> float:
+    """The level of the largest magnitude."""
+    return float(max(number.ladder[::-1], key=abs))
+
+
+def _may_mirror(format: Block) -> bool:
+    """Whether a negative scale is storable, and gives other levels."""
+    ladder, scale = format.code.ladder, own(format, "scale")
+    assert scale is not None
+    return not format.offset and scale.ladder[0] < 0 and not np.array_equal(ladder, -ladder[::-1])
+
+
+def _is_coarse(format: Block) -> bool:
+    """Whether so few scales are storable that step 3 can try all the likely ones."""
+    scale = own(format, "scale")
+    return scale is not None and scale.field.bits <= 8 and not (format.scale and format.group_scale)
+
+
+def candidates(format: Block, effort: int) -> np.ndarray:
+    """Rows of (stretch, shift): values that span the levels get `stretch * level + shift`."""
+    ladder = format.code.ladder.astype(float)
+    if effort == 0 or _is_coarse(format):
+        return np.empty((0, 2), F32)
+    # Fine levels gain most from a lucky alignment; coarse ones, from clipping a long tail.
+    inwards = min(len(ladder) / 12, 12)
+    outwards = 0.25 * math.log2(format.group) * min(1, (8 / len(ladder)) ** 0.2)
+    if format.offset:
+        moves = np.linspace(-inwards / 2, outwards / 2, (0, 4, 9)[effort])
+        low = ladder[0] - (ladder[1] - ladder[0]) * moves[:, None]
+        high = ladder[-1] + (ladder[-1] - ladder[-2]) * moves
+        stretch = (high - low) / (ladder[-1] - ladder[0])
+        pairs = np.stack([stretch, low - stretch * ladder[0]], -1).reshape(-1, 2)
+        return np.array([(1, 0), *pairs], F32)
+    far = _far_end(format.code)
+    ends = sorted([ladder[:2], ladder[:-3:-1]], key=lambda end: end[0] != far)
+    counts = ((), (10, 4), (40, 20))[effort]
+    stretches = [
+        (end + (end - inner) * move) / far
+        for (end, inner), count in zip(ends[: 1 + _may_mirror(format)], counts, strict=False)
+        for move in np.linspace(-inwards, outwards, count)
+    ]
+    return np.array([(stretch, 0) for stretch in [1, *stretches]], F32)
+
+
+def neighbours(format: Block, effort: int) -> np.ndarray:
+    """Rows of moves, in rungs, from the nearest storable scale and offset."""
+    scale = own(format, "scale")
+    assert scale is not None
+    reach = effort if scale.field.bits <= 8 else effort // 2
+    moves = sorted(range(-reach, reach + 1), key=abs)
+    if effort and _is_coarse(format):
+        per_octave = int(((scale.ladder >= 1) & (scale.ladder < 2)).sum())
+        moves = sorted(range(-2 - per_octave // 4, per_octave), key=abs)
+    offsets = sorted(range(-reach, reach + 1), key=abs) if format.offset else [0]
+    return np.array(list(itertools.product(moves, offsets)), I32)
+
+
+class Group:
+    """The values that share a scale. They are at most 2 in magnitude, and weights at most 1."""
+
+    def __init__(self, format: Block, values: Column, weights: Column | None) -> None:
+        self.k, self.format, self.values, self.weights = values.data.k, format, values, weights
+        self.zero = self.k.constant(0, F32, values.lanes)
+
+    def _sums(self, count: int, terms: Callable[[Value], Sequence[Value]]) -> list[Value]:
+        """With `a, b... = terms(value)`, the weighted sums of `a * b` for each `b`."""
+        k = self.k
+        totals = [[k.variable(self.zero) for _ in range(count)] for _ in range(2)]
+        for values, *weights in runs(self.values, *filter(None, [self.weights])):
+            for i in range(values.size):
+                first, *others = terms(values[i])
+                first = first * weights[0][i] if weights else first
+                for total, other in zip(totals[i % 2], others, strict=False):
+                    total.value = k.mad(first, other, total.value)
+        return [even.value + odd.value for even, odd in zip(*totals, strict=True)]
+
+    def spanning(self) -> tuple[Value, Value]:
+        """The scale and offset with which the levels just span the values."""
+        k, format, ladder = self.k, self.format, self.format.code.ladder
+        if _may_mirror(format):
+            return self.values.extreme() / _far_end(format.code), self.zero
+        low, high = self.values.bounds()
+        if not format.offset:
+            ends = [x / level for x, level in [(low, ladder[0]), (high, ladder[-1])] if level]
+            return k.max(k.max(ends[0], ends[-1]), 0), self.zero
+        low = k.min(low, 0) if format.group_offset else low  # these offsets have one sign
+        scale = (high - low) / (ladder[-1] - ladder[0])
+        return scale, low - scale * ladder[0]
+
+    def ideal(self, effort: int) -> Sequence[Value]:
+        """The best scale and offset, were they stored exactly."""
+        k, format, table = self.k, self.format, candidates(self.format, effort)
+        scale, offset = self.spanning()
+        if not len(table):
+            return scale, offset
+        best, base, one = Best(k, scale, offset), inverse(scale), self.zero + 1
+        weight = mean = self.zero
+        if format.offset:
+            weight, total = self._sums(2, lambda x: (one, one, x))
+            mean = total / weight
+        (energy,) = self._sums(1, lambda x: (x - mean,) * 2)
+        for i in k.range(len(table) + (0, 0, 2)[effort]):
+            # The last rounds start from the best so far.
+            row = k.table(table.reshape(-1)) + 2 * k.min(i, len(table) - 1)
+            factor = k.variable(base * row[0])
+            shift = k.variable(k.mad(-offset, factor.value, row[1]))
+            with k.when(i >= len(table)):
+                factor.value = inverse(best.values()[0])
+                shift.value = -best.values()[1] * factor.value
+            best.offer(*self._refit(factor.value, shift.value, weight, mean, energy))
+        return best.values()
+
+    def _refit(
+        self, factor: Value, shift: Value, weight: Value, mean: Value, energy: Value
+    ) -> tuple[Value, Value, Value]:
+        """Round `factor * x + shift`; give the error, scale and offset of the best line through.
+
+        The sums are over rounding residuals, because sums over the levels would cancel.
+        """
+        k, format, shifted = self.k, self.format, bool(self.format.offset)
+
+        def terms(x: Value) -> Sequence[Value]:
+            level = k.mad(x, factor, shift) if shifted else x * factor
+            residual = level - format.code.snap(level)
+            return residual, residual, x, self.zero + 1
+
+        plain, cross, *total = self._sums(2 + shifted, terms)
+        square, drift = plain, self.zero
+        if shifted:
+            drift = total[0] * (1 / weight)
+            square, cross = square - drift * total[0], cross - mean * total[0]
+        covariance = factor * energy - cross
+        per_variance = 1 / (factor * (covariance - cross) + square)
+        scale, error = covariance * per_variance, (energy * square - cross * cross) * per_variance
+        sound = (scale * factor > 0) & (scale * factor < 2) & (per_variance > 0)
+        if not shifted:
+            return k.where(sound, error, math.inf), scale, self.zero
+        offset = mean - scale * (factor * mean + shift - drift)
+        sound = sound & (offset <= 0) if format.group_offset else sound
+        step = 1 / factor
+        return (
+            k.where(sound, error, plain * step * step),
+            k.where(sound, scale, step),
+            k.where(sound, offset, -shift * step),
+        )
+
+    def level(self, scale: Value, offset: Value) -> Callable[[Value], Value]:
+        """The function from a value to its level before rounding."""
+        factor = inverse(scale)
+        return (lambda x: (x - offset) * factor) if self.format.offset else (lambda x: x * factor)
+
+    def error(self, scale: Value, offset: Value) -> Value:
+        level, negated = self.level(scale, offset), -scale
+
+        def terms(x: Value) -> Sequence[Value]:
+            rest = x - offset if self.format.offset else x
+            return (self.k.mad(negated, self.format.code.snap(level(x)), rest),) * 2
+
+        return self._sums(1, terms)[0]
+
+    def stored(
+        self, stores: Sequence[Store], scale: Value, offset: Value, effort: int
+    ) -> list[Value]:
+        """The best codes for the scale, and the offset if there is one."""
+        k, table, ladder = self.k, neighbours(self.format, effort), self.format.code.ladder
+        per_unit = [inverse(store.unit) for store in stores]
+
+        def moved(moves: Sequence[Value | None]) -> list[Value]:
+            codes = [stores[0].number.encode(scale * per_unit[0], moves[0])]
+            if self.format.offset:  # which keeps the middle level in its place
+                centred = offset + (scale - stores[0].level(codes[0])) * ladder.mean()
+                codes.append(stores[1].number.encode(centred * per_unit[1], moves[1]))
+            return codes
+
+        if _is_coarse(self.format):
+            scale = stores[0].level(_covering(stores[0].number, scale * per_unit[0]))
+        if len(table) == 1:
+            return moved([None, None])
+        best = Best(k, *[k.constant(0, I32, self.zero.lanes)] * len(stores))
+        for i in k.range(len(table)):
+            row = k.table(table.reshape(-1)) + 2 * i
+            codes = moved([row[0], row[1]])
+            levels = [*map(Store.level, stores, codes), self.zero]
+            best.offer(self.error(*levels[:2]), *codes)
+        return best.values()
+
+
+def _covering(number: Number, level: Value) -> Value:
+    """The code of the nearest level, or of the next where that would clip noticeably."""
+    short = abs(number.snap(level)) < abs(level) * (1 - 2**-8)
+    return number.encode(level, short.cast(I32))
+
+
+def _store(batch: Batch, kind: str, ideals: Column, size: Value) -> Store:
+    """Settle the block's own `kind` where it has one beside the groups'."""
+    shared, each = getattr(batch.format, kind), getattr(batch.format, f"group_{kind}")
+    level = ideals.extreme() * size
+    if not (shared and each):
+        batch.require_room(shared or each, level)
+        return Store(kind if shared else f"group_{kind}", shared or each, 1 / size)
+    level /= _far_end(each)
+    batch.require_room(shared, level)
+    batch.parts[kind][0] = code = _covering(shared, level)
+    return Store(f"group_{kind}", each, shared.levels.decode(code) / size)
+
+
+def search(batch: Batch, effort: int) -> None:
+    k, format = batch.k, batch.format
+    # Work in units of a power of two near the largest value, so that no square overflows.
+    size = k.clip(batch.values.magnitude().view(I32) & 0x7F800000, 1 << 23, 253 << 23).view(F32)
+    per_size = 1 / size
+    transform(batch.values, lambda x: x * per_size, batch.values)
+
+    def group(number: Index) -> Group:
+        weights = batch.weights and batch.weights.part(number, format.group)
+        return Group(format, batch.values.part(number, format.group), weights)
+
+    scales, offsets = batch.column(batch.groups), batch.column(batch.groups)
+    for number in k.range(batch.groups):
+        if weights := group(number).weights:
+            _normalise(weights)
+        scales[number], offsets[number] = group(number).ideal(effort)
+    stores = [_store(batch, "scale", scales, size)]
+    stores += [_store(batch, "offset", offsets, size)] if format.offset else []
+    for number in k.range(batch.groups):
+        codes = group(number).stored(stores, scales[number], offsets[number], effort)
+        for store, code in zip(stores, codes, strict=True):
+            batch.parts[store.part][number] = code
+        _assign(batch, number, group(number), per_size)
+    batch.add_up(batch.scales(0)[0])
+
+
+def _normalise(weights: Column) -> None:
+    factor = inverse(weights.magnitude())
+    transform(weights, lambda weight: factor.k.max(weight * factor, _LEAST_WEIGHT), weights)
+
+
+def _assign(batch: Batch, number: Index, group: Group, per_size: Value) -> None:
+    scale, offset = batch.scales(number)
+    level = group.level(scale * per_size, group.zero if offset is None else offset * per_size)
+    batch.assign(number, lambda x: batch.format.code.encode(level(x)))

@@ -1,0 +1,139 @@
+"""Fitting the scales of an affine type: by the range, a percentile, or the least error."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import backends, plans
+from ..backends.statistics import measuring
+from ..dtypes import Affine
+from ..dtypes.scalar import FLOAT32
+from ..kernel import F32, F64, I32
+from ..layout import Axis, Layout, coalesce, layout, row_major
+from ..tensor import Tensor
+
+_SEGMENT = 4096  # short enough to share out, and for float32 to count exactly
+_TINY, _HUGE = np.finfo(F32).tiny, np.finfo(F32).max
+
+
+@plans.cached
+def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, np.ndarray | None]:
+    """The plan, and the scale that each work-item belongs to, unless they are in order."""
+    shape, device = inputs[0].shape, inputs[0].device
+    if dtype.group:
+        along, length = (dtype.axis or 0) % len(shape), dtype.group
+        strides: Any = row_major(dtype.scale_shape(shape))
+    else:
+        own = None if dtype.axis is None else dtype.axis % len(shape)
+        strides = [int(axis == own) for axis in range(len(shape))]
+        along, length = -1, _SEGMENT
+    table = layout(FLOAT32, tuple(map(Axis, shape, strides)), 0, device)
+    places = [table, *inputs]
+    if dtype.group:
+        order = sorted(range(len(shape)), key=lambda axis: axis == along)
+    else:  # segments run along the densest axis that has one scale
+        places = [each.with_axes((Axis(1, 0), *each.axes)) for each in coalesce(places)]
+        axes = list(zip(places[0].axes, places[1].axes, strict=True))
+        ranks = [(not t.stride, v.size > 1, -abs(v.stride)) for t, v in axes]
+        order = sorted(range(len(axes)), key=ranks.__getitem__)
+    table, *places = (each.with_axes(each.axes[axis] for axis in order) for each in places)
+    *outer, row = table.axes
+    length = min(length, row.size)
+    work = measuring(statistic, dtype.form, places, table, length)
+    steps = [np.arange(a.size) * a.stride for a in outer]
+    owners = np.ravel(sum(np.ix_(*steps, np.arange(-(-row.size // length)) * row.stride)))
+    size = inputs[0].size
+    signature = f"{statistic} of {inputs[0].dtype} for {dtype}"
+    problem = plans.Problem("fit", signature, (size,), device, size, inputs[0].nbytes)
+    plan = plans.make(problem, lambda _: backends.module(device, "encode").plan(device, work), ())
+    return plan, None if np.array_equal(owners, np.arange(len(owners))) else owners
+
+
+class Statistics:
+    """Measures the values under each of a type's scales. Results have an entry for each."""
+
+    def __init__(self, dtype: Affine, values: Tensor, weights: Tensor | None = None) -> None:
+        self.dtype, self._inputs = dtype, [values] if weights is None else [values, weights]
+        self.shape = dtype.scale_shape(values.shape)
+        self.scales = math.prod(self.shape)
+        self.count = values.size // max(self.scales, 1)
+
+    def measure(self, statistic: str, a: Any = 0, b: Any = 0) -> np.ndarray:
+        if self.count == 0:
+            return np.zeros((2, self.scales))
+        device = self._inputs[0].device
+        memory = backends.module(device, "memory")
+        plan, owners = _plan(statistic, self.dtype, *(each.layout for each in self._inputs))
+        nbytes = 8 * (self.scales if owners is None else len(owners))
+        out = memory.allocate(device, nbytes)
+        tables = [memory.upload(device, np.full(self.scales, each, F32)) for each in (a, b)]
+        plans.launch(plan, (out, *tables, *(b for each in self._inputs for b in each.buffers)))
+        parts = memory.download(device, out, 0, nbytes).view(F32).reshape(-1, 2).T.astype(F64)
+        if owners is None:
+            return parts
+        if statistic != "bounds":
+            return np.array([np.bincount(owners, part) for part in parts])
+        bounds = np.array([[math.inf], [-math.inf]]).repeat(self.scales, 1)
+        np.fmin.at(bounds[0], owners, parts[0])
+        np.fmax.at(bounds[1], owners, parts[1])
+        return bounds
+
+    def percentiles(self, percentile: float) -> np.ndarray:
+        """The range between `100 - percentile` and `percentile`, interpolated as numpy does.
+
+        A symmetric type takes the percentile of the magnitudes.
+        """
+        ranks = np.array([[100 - percentile], [percentile]]) / 100 * (self.count - 1)
+        below, above = self._ranked(np.floor(ranks)), self._ranked(np.ceil(ranks))
+        low, high = below + (above - below) * (ranks % 1)
+        return np.array([-high if self.dtype.symmetric else low, high])
+
+    def _ranked(self, ranks: np.ndarray) -> np.ndarray:
+        """The values of two ranks, found a bit at a time, so that no sorted copy is needed."""
+
+        def floats(keys: np.ndarray) -> np.ndarray:
+            return np.where(keys < 0, ~keys | -(2**31), keys).astype(I32).view(F32)
+
+        statistic = "magnitudes" if self.dtype.symmetric else "counts"
+        keys = np.full((2, self.scales), 2**31 - 1)
+        for bit in reversed(range(32)):
+            lower = keys - 2**bit
+            keys = np.where(self.measure(statistic, *floats(lower)) > ranks, lower, keys)
+        return floats(keys).astype(F64)
+
+    def spanning(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The scales and zero points whose codes just cover those ranges, and zero."""
+        storage, low, high = self.dtype.storage, np.minimum(low, 0), np.maximum(high, 0)
+        middle = (storage.min + storage.max + 1) // 2
+        if self.dtype.symmetric:
+            scale = np.maximum(-low, high) / (storage.max - middle)
+        else:
+            scale = (high - low) / (storage.max - storage.min)
+        scale = np.where(scale > 0, np.clip(scale, _TINY, _HUGE), 1).astype(F32)
+        zero = middle if self.dtype.symmetric else storage.min - np.rint(low / scale)
+        return scale, np.clip(np.broadcast_to(zero, scale.shape), storage.min, storage.max)
+
+    def least_error(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Shrink the ranges in ever finer steps: both ends together, then each by itself."""
+        best, least = np.array([low, high]), np.full(self.scales, math.inf)
+
+        def offer(ends: np.ndarray) -> None:
+            scale, zero = self.spanning(*ends)
+            weighted, plain = self.measure("error", scale, zero)
+            error = (weighted + 1e-9 * plain) * scale.astype(F64) ** 2
+            np.copyto(best, ends, where=error < least)
+            np.minimum(least, error, out=least)
+
+        sides = [(1, 1)] if self.dtype.symmetric else [(1, 1), (1, 0), (0, 1)]
+        full = best.copy()
+        for exponent in range(12):
+            offer(full * 0.8**exponent)
+        for ratio in (1.08, 1.02, 1.005):
+            for side in sides:
+                centre = best.copy()
+                for exponent in (-2, -1, 1, 2):
+                    offer(centre * ratio ** (exponent * np.array(side)[:, None]))
+        return self.spanning(*best)

@@ -41,3 +41,7 @@ class MissingFile(FileError, FileNotFoundError):
 
 class BadFile(FileError, ValueError):
     """A file is truncated, damaged or of another kind."""
+
+
+class Overflow(BadValue, OverflowError):
+    """A result does not fit its integer type."""

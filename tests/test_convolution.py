@@ -1,0 +1,151 @@
+import itertools
+
+import numpy as np
+import pytest
+from products import BOUNDS, error, guarded, operand, wide
+
+import toolkit as tk
+from golden import cases
+
+PRODUCTS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D", "MATMUL")
+TOSA = {name: case for name, case in cases("tosa").items() if case.meta["op"] in PRODUCTS}
+ARMNN = {name: case for name, case in cases("armnn").items() if name.startswith("depthwise")}
+
+
+def tosa_tensor(case, key, device):
+    dtype, array = tk.dtype(case.meta["types"][key]), case[key]
+    zero_point = case[f"{key}_zp"].item() if f"{key}_zp" in case.meta["types"] else 0
+    if zero_point:
+        dtype = tk.affine(dtype, scale=1, zero_point=zero_point)
+    return tk.frombuffer(array, dtype, array.shape, device=device)
+
+
+@pytest.mark.parametrize("name", TOSA)
+def test_agrees_with_tosa(name, device):
+    case = TOSA[name]
+    op, attrs = case.meta["op"].lower(), dict(case.meta["attrs"])
+    want = tosa_tensor(case, "output", "reference")
+    options = {key: attrs[key] for key in ("stride", "dilation") if key in attrs}
+    for theirs, ours in (("pad", "padding"), ("out_pad", "out_pad")):
+        if theirs in attrs:
+            options[ours] = np.reshape(attrs[theirs], (-1, 2))
+    keys = ("a", "b") if op == "matmul" else ("input", "weight", "bias")
+    tensors = [tosa_tensor(case, key, device) for key in keys]
+    got = getattr(tk, op)(*tensors, dtype=want.dtype, **options)
+    assert got.dtype is want.dtype
+    if want.dtype.is_integer:
+        np.testing.assert_array_equal(got.numpy(), want.numpy())
+    else:  # TOSA rounds the sum to the output type before it adds the bias
+        limit = {"float32": 1e-6, "float16": 2e-3, "bfloat16": 8e-3}[want.dtype.name]
+        assert error(got, wide(want)) < limit
+
+
+@pytest.mark.parametrize("name", ARMNN)
+@pytest.mark.parametrize("requantize", ["float", "double"])
+def test_depthwise_is_within_a_step_of_arm_nn(name, requantize, device):
+    case = ARMNN[name]
+    meta = case.meta
+    a_type, out_type = (
+        tk.affine(meta[key]["type"], scale=meta[key]["scale"], zero_point=meta[key]["offset"])
+        for key in ("a", "output")
+    )
+    weight = case["weight"].transpose(2, 3, 1, 0)
+    weight = weight.reshape(*weight.shape[:2], -1)
+    scales = np.broadcast_to(case["weight_scales"], weight.shape[2])
+    got = tk.depthwise_conv2d(
+        tk.frombuffer(case["a"], a_type, case["a"].shape, device=device),
+        tk.frombuffer(weight, tk.affine("int8", scale=scales, axis=2), weight.shape, device=device),
+        case["bias"],
+        stride=meta["stride"],
+        dilation=meta.get("dilation", 1),
+        padding=np.reshape(meta["pad"], (2, 2)),
+        dtype=out_type,
+        requantize=requantize,
+    )
+    steps = np.abs(got.codes().astype(int) - case["output"])
+    assert steps.max() <= 1
+    if "ties" not in name and requantize == "float":
+        assert steps.mean() < 0.01
+
+
+def by_definition(x, w, stride, padding, dilation):
+    x = np.pad(x, [(0, 0), *padding, (0, 0)])
+    reach = [(t - 1) * d + 1 for t, d in zip(w.shape[1:3], dilation, strict=True)]
+    patches = np.lib.stride_tricks.sliding_window_view(x, reach, axis=(1, 2))
+    patches = patches[:, :: stride[0], :: stride[1], :, :: dilation[0], :: dilation[1]]
+    return np.einsum("nyxcij,oijc->nyxo", patches, w)
+
+
+def geometry(rng):
+    return {
+        "stride": rng.integers(1, 4, 2),
+        "padding": rng.integers(0, 4, (2, 2)),
+        "dilation": rng.integers(1, 3, 2),
+    }
+
+
+@pytest.mark.parametrize(
+    "types",
+    ["float32 float32 highest", "float32 float16 fast", "uint8 int8 highest", "int8 int4 high"],
+)
+def test_random_geometry(types, each_isa):
+    rng, (x_type, w_type, precision) = np.random.default_rng(1), types.split()
+    limit = 0 if "int" in x_type else BOUNDS[precision]
+    for channels, taps in itertools.product((3, 70), ((1, 1), (3, 2))):
+        options, x = geometry(rng), operand(rng, x_type, (2, 9, 11, channels))
+        w = operand(rng, w_type, (19, *taps, channels))
+        got = tk.conv2d(guarded(x), guarded(w), precision=precision, **options)
+        assert error(got, by_definition(wide(x), wide(w), **options)) <= limit
+        w = operand(rng, w_type, (*taps, channels, taps[1]))
+        dense = np.einsum("ijcm,cd->cmijd", wide(w), np.eye(channels)).reshape(-1, *taps, channels)
+        got = tk.depthwise_conv2d(guarded(x), guarded(w), precision=precision, **options)
+        assert error(got, by_definition(wide(x), dense, **options)) <= limit
+
+
+def test_weights_of_any_kind_and_order(device):
+    rng = np.random.default_rng(2)
+    x = rng.standard_normal((1, 32, 6, 7), "f4").transpose(0, 2, 3, 1)
+    filters = rng.standard_normal((5, 32, 3, 3), "f4").transpose(0, 2, 3, 1)
+    types = [
+        "q4_0",
+        tk.affine("int8", axis=0),
+        tk.affine("int8", axis=3),
+        tk.affine("uint4", group=16),
+    ]
+    for w in [tk.asarray(filters, copy=False), *(tk.quantize(filters, each) for each in types)]:
+        want = by_definition(x.astype("f8"), wide(w), (1, 1), [(1, 1)] * 2, (1, 1))
+        assert error(tk.conv2d(x, w.to(device), padding=1), want) < 3e-6
+
+
+def test_a_depthwise_scale_for_each_input_channel(device):
+    rng = np.random.default_rng(3)
+    x = rng.standard_normal((1, 5, 5, 4), "f4")
+    w = tk.quantize(rng.standard_normal((3, 3, 4, 2), "f4"), tk.affine("int8", axis=2))
+    dense = np.einsum("ijcm,cd->cmijd", wide(w), np.eye(4)).reshape(-1, 3, 3, 4)
+    want = by_definition(x.astype("f8"), dense, (1, 1), [(0, 0)] * 2, (1, 1))
+    assert error(tk.depthwise_conv2d(x, w.to(device)), want) < 3e-6
+
+
+def test_no_images():
+    x, w = np.ones((0, 5, 5, 2), "f4"), np.ones((3, 2, 2, 2), "f4")
+    assert tk.conv2d(x, w).shape == (0, 4, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options", "message"),
+    [
+        ((1, 3, 8, 8), (4, 3, 3, 3), {}, "channels come last"),
+        ((8, 8, 3), (4, 3, 3, 3), {}, "images, height, width, channels"),
+        ((1, 8, 8, 3), (3, 3, 3), {}, "out, height, width, in"),
+        ((1, 2, 2, 3), (4, 3, 3, 3), {}, "leaves no output"),
+        ((1, 8, 8, 3), (4, 3, 3, 3), {"stride": 0}, "stride is a positive"),
+        ((1, 8, 8, 3), (4, 3, 3, 3), {"padding": -1}, "negative"),
+        ((1, 8, 8, 3), (4, 3, 3, 3), {"padding": [1, 1, 1, 1]}, "pairs"),
+        ((1, 8, 8, 3), (4, 3, 3, 3), {"padding": "same"}, "integers"),
+        ((1, 8, 8, 3), (4, 3, 3, 3), {"groups": 2}, "unknown option 'groups'"),
+        ((1, 8, 8, 3), (4, 3, 3, 3), {"bias": np.ones(3)}, "bias of shape"),
+    ],
+)
+def test_bad_input(x, w, options, message):
+    with pytest.raises(tk.ToolkitError, match=message):
+        tk.conv2d(np.ones(x, "f4"), np.ones(w, "f4"), **options)

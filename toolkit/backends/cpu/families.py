@@ -1,0 +1,247 @@
+"""The arithmetic that products are packed into. A family packs rows of `a` and multiplies tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...dtypes import Affine, Scalar
+from ...dtypes.scalar import BFLOAT16, FLOAT32
+from ...kernel import F32, I8, I32, U16, Index, Pointer, Type, Value, Variable
+from ...kernel.llvm import LLVMBuilder
+from ..access import Access, Run, storage
+from ..operands import Operands
+from . import simd
+from .code_panels import UNIT, CodePanel
+from .panels import BYTES, DensePanel, Panel, split
+
+Sums = Sequence[Sequence[Variable]]  # by row, then by panel
+
+
+@dataclass(frozen=True)
+class Family:
+    """Plain multiplies and adds. `panel` is what the tile reads."""
+
+    panel: Panel
+    element: Scalar = FLOAT32  # of a packed row
+
+    @property
+    def sums(self) -> Type:
+        return self.element.compute
+
+    @property
+    def unit(self) -> int:
+        """The values of K in one turn of the tile's loop."""
+        return UNIT if isinstance(self.panel, CodePanel) else 4
+
+    @property
+    def run(self) -> int:
+        """The values of a row that are packed at once."""
+        return self.panel.lanes
+
+    def row_size(self, depth: Index) -> Index:
+        return depth * self.element.block_bytes
+
+    def place(self, row: Pointer, at: Index) -> Pointer:
+        return (row + self.row_size(at)).view(self.element.word)
+
+    def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
+        """Store a run of `a`; lanes past its end may get any finite value."""
+        to.store(0, operands.terms(operands.a, run).cast(self.sums))
+
+    def padding(self, k: LLVMBuilder, operands: Operands) -> Value:
+        """The element that stands for a convolution's zero."""
+        return k.constant(0, self.element.word)
+
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
+        """Finish a row whose values are all in place."""
+
+    def step(
+        self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
+    ) -> None:
+        columns = zip(*(self.panel.floats(k, p, at, self.unit) for p in panels), strict=True)
+        for i, vectors in enumerate(columns):
+            for row, line in zip(rows, sums, strict=True):
+                value = self.place(row, at + i)[0]
+                for total, vector in zip(line, vectors, strict=True):
+                    total.value = k.mad(value, vector, total.value)
+
+    def corrected(
+        self, operands: Operands, run: Run, sums: Value, row: Pointer, panel: Pointer
+    ) -> Value:
+        """The sums that the epilogue expects, from those of the packed operands."""
+        return sums
+
+
+@dataclass(frozen=True)
+class BFloat16(Family):
+    panel: DensePanel
+    element: Scalar = BFLOAT16
+
+    def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
+        a = operands.a
+        words = (
+            a.words(run) if a.dtype is BFLOAT16 else simd.to_bfloat16(k, a.values(run).cast(F32))
+        )
+        to.store(0, words)
+
+    def step(
+        self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
+    ) -> None:
+        for i in range(0, self.unit, 2):
+            vectors = [self.panel.words(panel, at + i) for panel in panels]
+            for row, line in zip(rows, sums, strict=True):
+                pair = self.place(row, at + i).view(I32)[0].spread(self.panel.lanes)
+                for total, vector in zip(line, vectors, strict=True):
+                    total.value = simd.bfloat16_dots(k, total.value, pair, vector)
+
+
+@dataclass(frozen=True)
+class SplitBFloat16(Family):
+    """Each value as two bfloat16; three of the four products give 16 bits. For matrix units."""
+
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
+        for at in k.range(0, operands.K, 32):
+            values = [self.place(row, at + i).load(0, 16) for i in (0, 16)]
+            for i, value in enumerate(values):
+                for half, part in enumerate(split(k, value)):
+                    self.place(row, at).view(U16).store(
+                        32 * half + 16 * i, simd.to_bfloat16(k, part)
+                    )
+
+
+def _shifted_zero_point(tensor: Access, run: Run, shift: int) -> Value | None:
+    """The packed byte that stands for zero, unless that is 0."""
+    zero_point = tensor.scales(run)[1] if isinstance(tensor.dtype, Affine) else None
+    if zero_point is None:
+        return tensor.k.constant(shift, I32) if shift else None
+    return zero_point + shift
+
+
+@dataclass(frozen=True)
+class Bytes(Family):
+    """Exact integer products: unsigned bytes of `a` by signed bytes of `b`.
+
+    Zero points are settled afterwards, from the sum of each row and each column.
+    """
+
+    panel: DensePanel
+    element: Scalar = BYTES
+
+    @property
+    def unit(self) -> int:
+        return 4
+
+    @property
+    def sums(self) -> Type:
+        return I32
+
+    @property
+    def run(self) -> int:
+        return 4 * self.panel.lanes
+
+    def _zero_points(self, operands: Operands, run: Run) -> tuple[Value | None, Value | None]:
+        (a_run, b_run), a, b = operands.runs(run), operands.a, operands.b
+        return (
+            _shifted_zero_point(a, a_run, 128 * (storage(a.dtype).min < 0)),
+            _shifted_zero_point(b, b_run, -128 * (storage(b.dtype).max > 127)),
+        )
+
+    def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
+        codes = operands.a.words(run).cast(I8)
+        to.store(0, codes ^ -128 if storage(operands.a.dtype).min < 0 else codes)
+
+    def padding(self, k: LLVMBuilder, operands: Operands) -> Value:
+        zero = self._zero_points(operands, Run([0, 0]))[0]
+        return k.constant(0, I8) if zero is None else zero.cast(I8)
+
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
+        b, lanes = operands.b.dtype, self.panel.lanes
+        if storage(b).max > 127 or (isinstance(b, Affine) and not b.symmetric):
+            total = k.variable(k.constant(0, I32, lanes))
+            for at in k.range(0, operands.K, self.run):
+                dots = simd.ByteDots(k, total.value, 255)
+                dots.add((row + at).view(I32).load(0, lanes), k.constant(0x01010101, I32, lanes))
+                total.value = dots.total()
+            row.view(I32)[-1] = k.fold(Value.__add__, total.value)
+
+    def step(
+        self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
+    ) -> None:
+        vectors = [self.panel.words(panel, at) for panel in panels]
+        for row, line in zip(rows, sums, strict=True):
+            quad = (row + at).view(I32)[0].spread(self.panel.lanes)
+            for total, vector in zip(line, vectors, strict=True):
+                dots = simd.ByteDots(k, total.value, 255)
+                dots.add(quad, vector)
+                total.value = dots.total()
+
+    def corrected(
+        self, operands: Operands, run: Run, sums: Value, row: Pointer, panel: Pointer
+    ) -> Value:
+        a_zero, b_zero = self._zero_points(operands, run)
+        if a_zero is not None:
+            columns = panel.view(I32).load(0, self.panel.lanes)
+            sums -= a_zero * (
+                columns if b_zero is None else columns - b_zero * operands.K.cast(I32)
+            )
+        return sums if b_zero is None else sums - b_zero * row.view(I32)[-1]
+
+
+@dataclass(frozen=True)
+class ScaledBytes(Family):
+    """Quantized weights by activations rounded to 8 bits, with a scale for each 32.
+
+    A row's unit holds 32 signed bytes, their scale, and for each group what cancels the weights'
+    bias (an integer) or multiplies their offset (a float).
+    """
+
+    panel: CodePanel
+
+    @property
+    def run(self) -> int:
+        return UNIT
+
+    def row_size(self, depth: Index) -> Index:
+        return depth // UNIT * (UNIT + 12)
+
+    def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
+        assert self.panel.integers
+        values, group = operands.a.values(run).cast(F32), self.panel.group
+        # Magnitudes compare as integers, so that a NaN wins and spreads through the scale.
+        largest = k.fold(k.max, k.max(values.view(I32) & 2**31 - 1, 3 << 24)).view(F32)
+        scale = largest * (1 / 127)
+        rounded = k.mad(values, 127 / largest, 1.5 * 2**23)  # leaves the code in the low bits
+        codes = rounded.view(I32) - k.constant(1.5 * 2**23, F32).view(I32)
+        to.view(I8).store(0, codes.cast(I8))
+        to[UNIT // 4] = scale
+        for i in range(UNIT // group):
+            total = k.fold(Value.__add__, codes[i * group : (i + 1) * group])
+            extra = (total * -self.panel.integers.bias).view(F32)
+            to[UNIT // 4 + 1 + i] = total.cast(F32) * scale if self.panel.has_offset else extra
+
+    def step(
+        self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
+    ) -> None:
+        weights, lanes, quads = self.panel, self.panel.lanes, self.panel.group // 4
+        assert weights.integers
+        units = [self.place(row, at) for row in rows]
+        for group in range(UNIT // weights.group):
+            extras = [unit[UNIT // 4 + 1 + group] for unit in units]
+            firsts = [k.constant(0, I32) if weights.has_offset else x.view(I32) for x in extras]
+            top = weights.integers.top
+            dots = [[simd.ByteDots(k, x.spread(lanes), top) for _ in panels] for x in firsts]
+            for quad in range(group * quads, (group + 1) * quads):
+                vectors = [weights.bytes(k, panel, at, quad) for panel in panels]
+                for unit, row in zip(units, dots, strict=True):
+                    four = unit.view(I32)[quad].spread(lanes)
+                    for dot, vector in zip(row, vectors, strict=True):
+                        dot.add(vector, four)
+            for j, panel in enumerate(panels):
+                scale, offset = weights.byte_scales(panel, at, group)
+                for i, unit in enumerate(units):
+                    total = sums[i][j].value
+                    total = total if offset is None else k.mad(offset, extras[i], total)
+                    sums[i][j].value = k.mad(
+                        dots[i][j].total().cast(F32) * scale, unit[UNIT // 4], total
+                    )

@@ -1,0 +1,230 @@
+"""The GEMM kernel: one task multiplies a block of rows by a block of columns.
+
+A thread packs its rows once, for all of K, and keeps them for its next task. It then walks K in
+chunks. Each chunk of the columns is packed (unless the weight keeps a packed copy), unpacked to
+what the family reads (unless the tile does that in registers), and multiplied tile by tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...kernel import U8, Index, Pointer, Value
+from ...kernel.llvm import LLVMBuilder
+from ..access import Run
+from ..operands import Operands, unravel
+from ..product import Shapeless
+from . import amx, simd
+from .code_panels import UNIT, CodePanel
+from .families import Bytes, Family, SplitBFloat16
+from .panels import DensePanel, Panel, Source
+from .workspace import area
+
+ROW_HEADER = 64  # bytes before a packed row, for what its family keeps there
+
+
+class Scheme(NamedTuple):
+    """What a GEMM kernel is compiled for."""
+
+    family: Family
+    stored: Panel  # what `b` is packed to
+    kept: bool  # whether that was done beforehand
+    rows: int  # of the tile
+    panels: int
+    matrix_units: bool
+    prefetch: int  # how many bytes ahead in a panel
+
+    @property
+    def unit(self) -> int:
+        if self.matrix_units:
+            return 64 if isinstance(self.family, Bytes) else 32
+        return self.family.unit
+
+
+def pack_weights(k: LLVMBuilder, product: Shapeless, panel: Panel) -> None:
+    """One task packs one panel, for all of K."""
+    operands = Operands(k, product)
+    batch, number = unravel(k.task, [k.parameter("panels")])
+    to = k.buffer("packed", U8) + k.task * k.parameter("packed_stride")
+    source = Source(operands, operands.batch(batch), number * panel.lanes)
+    panel.pack(k, to, source, k.to_index(0), k.parameter("depth"))
+
+
+class _Task:
+    def __init__(self, k: LLVMBuilder, product: Shapeless, scheme: Scheme) -> None:
+        self.k, self.scheme, self.family = k, scheme, scheme.family
+        self.operands, self.lanes = Operands(k, product), scheme.stored.lanes
+        mc, nc, across = k.parameter("mc"), k.parameter("nc"), k.parameter("column_blocks")
+        self.number, m_block, n_block = unravel(k.task, [k.parameter("row_blocks"), across])
+        self.has_rows = (k.previous_task >= 0) & (k.previous_task / across).eq(k.task / across)
+        self.batch, self.m, self.n = self.operands.batch(self.number), m_block * mc, n_block * nc
+        self.rows = k.min(mc, self.operands.M - self.m)
+        self.columns = k.min(nc, self.operands.N - self.n)
+        self.panels = (self.columns + self.lanes - 1) // self.lanes
+        self.tiles = amx.tiles(k) if scheme.matrix_units else None
+
+    def row(self, i: Index) -> Pointer:
+        return area(self.k, "row", i) + ROW_HEADER
+
+    def stored(self, panel: Value) -> Pointer:
+        k = self.k
+        if not self.scheme.kept:
+            return area(self.k, "stored", panel)
+        number = self.number * k.parameter("batch_panels") + self.n // self.lanes + panel
+        return k.buffer("packed", U8) + number * k.parameter("packed_stride")
+
+    def pack_rows(self) -> None:
+        k, family, operands = self.k, self.family, self.operands
+        zeros = k.constant(0, U8, 64)
+        for i in k.range(self.rows):
+            if operands.product.spatial:
+                self._pack_taps(self.row(i), operands.pixel(self.m + i), [], k.to_index(0))
+            else:
+                self._pack_run(self.row(i), [*self.batch, self.m + i], operands.K)
+            for at in k.range(family.row_size(operands.K), k.parameter("row_end"), 64):
+                self.row(i).store(at, zeros)
+            family.close_row(k, operands, self.row(i))
+        padded = (self.rows + self.scheme.rows - 1) // self.scheme.rows * self.scheme.rows
+        for at in k.range(0, (padded - self.rows) * k.parameter("row_stride"), 64):
+            area(self.k, "row", self.rows).store(at, zeros)  # stale bits could be slow subnormals
+
+    def _pack_run(self, to: Pointer, at: Sequence[Index], length: Value) -> None:
+        k, family = self.k, self.family
+        whole = length // family.run * family.run
+        for i in k.range(0, whole, family.run):
+            family.pack(k, self.operands, Run([*at, i], -1, family.run), family.place(to, i))
+        with k.when(whole < length):
+            run = Run([*at, whole], -1, family.run, length - whole)
+            family.pack(k, self.operands, run, family.place(to, whole))
+
+    def _pack_taps(self, row: Pointer, pixel: list[Value], taps: list[Value], tap: Value) -> None:
+        """A convolution's row: the channels under each tap. Later taps overwrite any excess."""
+        k, family, operands = self.k, self.family, self.operands
+        if len(taps) < operands.product.spatial:
+            size = operands.window("taps")[len(taps)]
+            for i in k.range(size):
+                self._pack_taps(row, pixel, [*taps, i], tap * size + i)
+            return
+        channels, (at, exists) = k.parameter("channels"), operands.sources(pixel, taps)
+        to = row + family.row_size(tap * channels)
+        with k.when(exists):
+            self._pack_run(to, at, channels)
+        with k.when(~exists):
+            for i in k.range(0, channels, family.run):
+                family.place(to, i).store(0, family.padding(k, operands).spread(family.run))
+
+    def prepare_columns(self, start: Value, stop: Value) -> None:
+        k, stored, read = self.k, self.scheme.stored, self.family.panel
+        for panel in k.range(self.panels):
+            source = self.stored(panel)
+            if self.scheme.kept:
+                source += stored.size(start) - stored.size(0)
+            else:
+                columns = Source(self.operands, self.batch, self.n + panel * self.lanes)
+                stored.pack(k, source, columns, start, stop)
+            if stored == read:
+                continue
+            for at in k.range(0, stop - start, UNIT):
+                to = area(self.k, "unpacked", panel)
+                if isinstance(read, DensePanel):
+                    read.fill(k, to, at, stored.floats(k, source, at, UNIT))
+                else:
+                    assert isinstance(stored, CodePanel)
+                    stored.unpack(k, source, at, to, at)
+
+    def panel(self, panel: Value, start: Value) -> Pointer:
+        """What the tile reads of a chunk. A ragged tile reads the last panel again."""
+        stored, panel = self.scheme.stored, self.k.min(panel, self.panels - 1)
+        if stored != self.family.panel:
+            return area(self.k, "unpacked", panel)
+        return self.stored(panel) + (stored.size(start) - stored.size(0) if self.scheme.kept else 0)
+
+    def multiply(self, i: Value, first: Value, start: Value, stop: Value, sums: Pointer) -> None:
+        """Add a chunk's products to a tile of sums. Summing by chunks also keeps errors small."""
+        k, scheme, family, lanes = self.k, self.scheme, self.family, self.lanes
+        panels = [self.panel(first + j, start) for j in range(scheme.panels)]
+        rows = [self.row(i + r) + family.row_size(start) for r in range(scheme.rows)]
+        if self.tiles:
+            return self._multiply_tiles(self.tiles, rows[::16], panels, start, stop, sums)
+        zero = k.constant(0, family.sums, lanes)
+        totals = [[k.variable(zero) for _ in panels] for _ in rows]
+        for at in k.range(0, stop - start, family.unit):
+            for panel in panels if scheme.prefetch else ():
+                self._prefetch(panel, at)
+            family.step(k, totals, rows, panels, at)
+        flat = [total for line in totals for total in line]
+        with k.when(start > 0):
+            for j, total in enumerate(flat):
+                total.value += sums.load(j * lanes, lanes)
+        for j, total in enumerate(flat):
+            sums.store(j * lanes, total.value)
+
+    def _prefetch(self, panel: Pointer, at: Value) -> None:
+        read, unit = self.family.panel, self.family.unit
+        here = read.unit(panel, at) if isinstance(read, CodePanel) else panel + read.size(at)
+        per_step = read.size(read.step) - read.size(0)
+        assert isinstance(per_step, int)
+        for line in range(0, per_step * unit // read.step, 64):
+            simd.prefetch(self.k, here + (self.scheme.prefetch + line))
+
+    def _multiply_tiles(
+        self, tiles: amx.Tiles, rows: list[Pointer], panels: list[Pointer],
+        start: Value, stop: Value, sums: Pointer,
+    ) -> None:  # fmt: skip
+        k, family, read = self.k, self.family, self.family.panel
+        places = {
+            2 * i + j: sums + 16 * (16 * i * len(panels) + j)
+            for i in range(len(rows))
+            for j in range(len(panels))
+        }
+        for tile, place in places.items():
+            tiles.zero(tile)
+            with k.when(start > 0):
+                tiles.load(tile, place, 64 * len(panels))
+        halves = ((1, 0), (0, 0), (0, 1)) if isinstance(family, SplitBFloat16) else ((0, 0),)
+        for at in k.range(0, stop - start, self.scheme.unit):
+            held: dict[int, int] = {}
+            for a_half, b_half in halves:
+                for tile in places:
+                    a, b = 4 + tile // 2, 6 + tile % 2
+                    if held.get(a) != a_half:
+                        row = rows[tile // 2] + family.row_size(at) + 64 * a_half
+                        tiles.load(a, row, k.parameter("row_stride"))
+                    if held.get(b) != b_half:
+                        tiles.load(b, panels[tile % 2] + read.size(at) + 1024 * b_half, 64)
+                    held |= {a: a_half, b: b_half}
+                    tiles.multiply(tile, a, b, family.sums.kind == "f")
+        for tile, place in places.items():
+            tiles.store(tile, place, 64 * len(panels))
+
+    def finish(self, i: Value, first: Value, sums: Pointer) -> None:
+        k, scheme, lanes, operands = self.k, self.scheme, self.lanes, self.operands
+        for j in k.range(k.min(scheme.panels, self.panels - first)):
+            n = self.n + (first + j) * lanes
+            for whole in (True, False):
+                with k.when((n + lanes <= operands.N) ^ (not whole)):
+                    for r in k.range(k.min(scheme.rows, self.rows - i)):
+                        at = [*self.batch, self.m + i + r, n]
+                        run = Run(at, -1, lanes, None if whole else operands.N - n)
+                        total = sums.load((r * scheme.panels + j) * lanes, lanes)
+                        packed = self.row(i + r), self.stored(first + j)
+                        total = self.family.corrected(operands, run, total, *packed)
+                        operands.finish(run, total.cast(operands.epilogue.sums))
+
+
+def gemm(k: LLVMBuilder, product: Shapeless, scheme: Scheme) -> None:
+    task, depth, kc = _Task(k, product, scheme), k.parameter("depth"), k.parameter("kc")
+    with k.when(~task.has_rows):
+        task.pack_rows()
+    for start in k.range(0, k.max(depth, 1), kc):
+        stop = k.min(start + kc, depth)
+        task.prepare_columns(start, stop)
+        tile = k.variable(k.to_index(0))
+        for i in k.range(0, task.rows, scheme.rows):
+            for first in k.range(0, task.panels, scheme.panels):
+                sums = area(k, "sums", tile.value).view(scheme.family.sums)
+                task.multiply(i, first, start, stop, sums)
+                with k.when(stop.eq(depth)):
+                    task.finish(i, first, sums)
+                tile.value += 1

@@ -1,0 +1,184 @@
+"""The right operand, packed. A panel holds one register's width of columns, for a range of K.
+
+Its lanes run across the columns, so a kernel multiplies them by one broadcast value of `a`.
+Missing columns and the end of K hold zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...dtypes import Scalar
+from ...dtypes.scalar import BFLOAT16, SCALARS
+from ...kernel import I8, I32, U8, U16, Index, Pointer, Value, transpose
+from ...kernel.llvm import LLVMBuilder
+from ..access import Run, storage
+from ..operands import Operands
+from . import simd
+
+BYTES = SCALARS["int8"]
+
+
+class Source:
+    """The columns of `b` that a panel is packed from."""
+
+    def __init__(self, operands: Operands, batch: Sequence[Value], first: Value) -> None:
+        self.operands, self.b, self.batch, self.first = operands, operands.b, batch, first
+        self.columns = operands.N - first
+
+    def along(self, column: Index, at: Index, lanes: int, whole: bool = False) -> Run:
+        """A run along K. Unless it is known to be `whole`, it stops at the matrix's edges."""
+        k = self.operands.k
+        count = None if whole else k.where(column < self.columns, self.operands.K - at, 0)
+        return Run([*self.batch, self.first + column, at], -1, lanes, count)
+
+    def across(self, at: Index, lanes: int, whole: bool = False) -> Run:
+        k = self.operands.k
+        count = None if whole else k.where(at < self.operands.K, self.columns, 0)
+        return Run([*self.batch, self.first, at], -2, lanes, count)
+
+
+@dataclass(frozen=True)
+class Panel:
+    lanes: int
+
+    @property
+    def step(self) -> int:
+        """Ranges of K start on multiples of this."""
+        raise NotImplementedError
+
+    def size(self, depth: Index) -> Index:
+        """The bytes for a multiple of `step` values of K."""
+        raise NotImplementedError
+
+    def pack(self, k: LLVMBuilder, to: Pointer, source: Source, start: Value, stop: Value) -> None:
+        raise NotImplementedError
+
+    def floats(self, k: LLVMBuilder, panel: Pointer, at: Value, count: int) -> Iterator[Value]:
+        """The decoded values for `count` positions of K, in order."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class DensePanel(Panel):
+    """`[K / depth][lanes][depth]` elements: the instructions for bytes and bfloat16 want words.
+
+    Bytes are signed, and the panel starts with each column's sum of them.
+    """
+
+    element: Scalar
+
+    @property
+    def depth(self) -> int:
+        return {BYTES: 4, BFLOAT16: 2}.get(self.element, 1)
+
+    @property
+    def step(self) -> int:
+        return self.lanes * self.depth
+
+    def size(self, depth: Index) -> Index:
+        return (depth * self.element.block_bytes + 4 * (self.element is BYTES)) * self.lanes
+
+    def line(self, panel: Pointer, at: Index) -> Pointer:
+        return (panel + self.size(at)).view(I32 if self.depth > 1 else self.element.word)
+
+    def words(self, panel: Pointer, at: Index) -> Value:
+        return self.line(panel, at).load(0, self.lanes)
+
+    def floats(self, k: LLVMBuilder, panel: Pointer, at: Value, count: int) -> Iterator[Value]:
+        for i in range(0, count, self.depth):
+            words = self.words(panel, at + i)
+            yield from (
+                simd.bfloat16_halves(words) if self.depth > 1 else [self.element.decode(words)]
+            )
+
+    def _elements(self, k: LLVMBuilder, source: Source, run: Run) -> Value:
+        b, element = source.b, self.element
+        if element is BYTES:
+            codes = b.words(run).cast(I8)
+            if storage(b.dtype).max <= 127:
+                return codes
+            exists = k.iota(run.lanes, k.index) < (run.lanes if run.count is None else run.count)
+            return k.where(exists, codes ^ -128, 0)
+        if b.dtype is element:
+            return b.words(run)
+        terms = source.operands.terms(b, run).cast(element.compute)
+        return simd.to_bfloat16(k, terms) if element is BFLOAT16 else terms
+
+    def _lines(self, k: LLVMBuilder, source: Source, at: Value, whole: bool) -> list[Value]:
+        lanes, depth = self.lanes, self.depth
+        if source.b.form.strides[-2] == 1:
+            rows = [
+                self._elements(k, source, source.across(at + i, lanes, whole))
+                for i in range(self.step)
+            ]
+            if depth == 1:
+                return rows
+            wide = [row.view(U8 if depth == 4 else U16).cast(I32) for row in rows]
+            placed = [row << i % depth * 32 // depth for i, row in enumerate(wide)]
+            return [sum(placed[i + 1 : i + depth], placed[i]) for i in range(0, self.step, depth)]
+        width = self.step if source.b.dtype is self.element or self.element is BYTES else lanes
+
+        def column(j: Index) -> Value:
+            runs = (source.along(j, at + i, width, whole) for i in range(0, self.step, width))
+            elements = k.join([self._elements(k, source, run) for run in runs])
+            return elements.view(I32) if depth > 1 else elements
+
+        brief = whole and isinstance(source.b.dtype, Scalar) and source.b.form.strides[-1] == 1
+        return transpose([column(j) for j in range(lanes)] if brief else _looped(k, lanes, column))
+
+    def pack(self, k: LLVMBuilder, to: Pointer, source: Source, start: Value, stop: Value) -> None:
+        if self.element is BYTES:
+            sums = k.variable(k.where(start > 0, to.view(I32).load(0, self.lanes), 0))
+        ones = k.constant(0x01010101, I32, self.lanes)
+        complete = k.where(source.columns >= self.lanes, source.operands.K, 0)
+        edge = k.clip(complete // self.step * self.step, start, stop)
+        for whole, bounds in ((True, (start, edge)), (False, (edge, stop))):
+            for at in k.range(*bounds, self.step):
+                lines = self._lines(k, source, at, whole)
+                for i, line in enumerate(lines):
+                    self.line(to, at - start + i * self.depth).store(0, line)
+                if self.element is BYTES:
+                    dots = simd.ByteDots(k, sums.value, 1)
+                    for line in lines:
+                        dots.add(ones, line)
+                    sums.value = dots.total()
+        if self.element is BYTES:
+            to.view(I32).store(0, sums.value)
+
+    def fill(self, k: LLVMBuilder, to: Pointer, at: Value, values: Iterator[Value]) -> None:
+        """Store decoded values for the positions of K from `at`."""
+        for i, value in enumerate(values):
+            if self.depth == 2:
+                low, high = (simd.to_bfloat16(k, x).cast(I32) for x in (value, next(values)))
+                value = low | high << 16
+            self.line(to, at + i * self.depth).store(0, value)
+
+
+@dataclass(frozen=True)
+class SplitPanel(DensePanel):
+    """For each 32 values of K, their nearest bfloat16, and then what that leaves over."""
+
+    def size(self, depth: Index) -> Index:
+        return depth * 4 * self.lanes
+
+    def fill(self, k: LLVMBuilder, to: Pointer, at: Value, values: Iterator[Value]) -> None:
+        parts = zip(*(split(k, value) for value in values), strict=True)
+        for half, part in enumerate(parts):
+            DensePanel(self.lanes, BFLOAT16).fill(k, to, 2 * at + 32 * half, iter(part))
+
+
+def split(k: LLVMBuilder, value: Value) -> tuple[Value, Value]:
+    """Two bfloat16 numbers, still as float32, whose sum holds 16 bits of the value."""
+    nearest = BFLOAT16.decode(simd.to_bfloat16(k, value))
+    return nearest, value - nearest
+
+
+def _looped(k: LLVMBuilder, count: int, make: Callable[[Value], Value]) -> list[Value]:
+    """`[make(i) for i in range(count)]` through memory, so that long code is compiled once."""
+    for i in k.range(count):
+        value = make(i)
+        held = k.array(value.type, count * value.lanes)
+        held.store(i * value.lanes, value)
+    return [held.load(i * value.lanes, value.lanes) for i in range(count)]

@@ -1,0 +1,54 @@
+"""Scratch memory for kernels: named areas, with a copy of each for every thread of a job."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...kernel import U8, Index, Pointer
+from ...kernel.llvm import LLVMBuilder
+from ..host import allocate
+
+_LARGEST_KEPT = 64 << 20
+
+
+class _Kept(threading.local):
+    memory = np.empty(0, U8)
+
+
+_kept = _Kept()
+
+
+def memory(nbytes: int) -> np.ndarray:
+    """Each calling thread keeps its workspace, so that a call touches no fresh pages."""
+    if len(found := _kept.memory) < nbytes:
+        found = allocate("cpu", max(nbytes, 1 << 16))
+        if nbytes <= _LARGEST_KEPT:
+            _kept.memory = found
+    return found
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def odd_lines(nbytes: Any) -> int:
+    """A stride that puts neighbours in different cache sets."""
+    return (-(-nbytes // 64) | 1) * 64
+
+
+def scalars(areas: Mapping[str, tuple[int, int]]) -> dict[str, int]:
+    """The launch parameters for areas of so many items of so many bytes. One item serves all."""
+    values, end = {}, 0
+    for name, (count, stride) in areas.items():
+        values |= {f"{name}_start": end, f"{name}_stride": stride if count > 1 else 0}
+        end += round_up(count * stride, 64)
+    return values | {"workspace_stride": end}
+
+
+def area(k: LLVMBuilder, name: str, item: Index = 0) -> Pointer:
+    start = k.worker * k.parameter("workspace_stride") + k.parameter(f"{name}_start")
+    return k.buffer("workspace", U8) + (start + k.parameter(f"{name}_stride") * item)

@@ -1,0 +1,148 @@
+"""A product inside a kernel: its tensors, its window, and the epilogue that all kernels share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..dtypes import Affine, Scalar
+from ..kernel import BOOL, F32, I32, I64, Builder, Index, Value
+from .access import Access, Run, storage
+from .product import Shapeless
+
+
+def unravel(index: Value, sizes: Sequence[Index]) -> list[Value]:
+    """The coordinates of a row-major position; `sizes` leaves out the first axis."""
+    inner: list[Value] = []
+    for size in reversed(sizes):
+        index, inner = index // size, [index % size, *inner]
+    return [index, *inner]
+
+
+class Operands:
+    def __init__(self, k: Builder, product: Shapeless) -> None:
+        self.k, self.product, self.epilogue = k, product, product.epilogue
+        self.a, self.b = Access(k, "a", product.a), Access(k, "b", product.b)
+        self.out = Access(k, "out", product.out)
+        self.bias = None if product.bias is None else Access(k, "bias", product.bias)
+        self.M, self.N, self.K = map(k.parameter, "MNK")
+
+    def batch(self, index: Value) -> list[Value]:
+        """The coordinates of a batch, given its number."""
+        rank = len(self.product.out.strides) - 2
+        sizes = [self.k.parameter(f"batch{axis}") for axis in range(1, rank)]
+        return unravel(index, sizes)[:rank]
+
+    def window(self, name: str) -> list[Value]:
+        """A field of the window, or "inputs", for each spatial axis."""
+        return [self.k.parameter(f"{name}{axis}") for axis in range(self.product.spatial)]
+
+    def pixel(self, m: Value) -> list[Value]:
+        """The image and the output position of a convolution's row."""
+        return unravel(m, self.window("outputs"))
+
+    def source(self, axis: int, output: Value, tap: Index) -> tuple[Value, Value]:
+        """Along one axis: the input position that a tap reads, and whether it exists."""
+        stride, before = self.window("stride")[axis], self.window("before")[axis]
+        if self.product.transposed:
+            spread = output - before - tap
+            at, exists = spread / stride, (spread >= 0) & (spread % stride).eq(0)
+        else:
+            at = output * stride + self.window("dilation")[axis] * tap - before
+            exists = at >= 0
+        return at, exists & (at < self.window("inputs")[axis])
+
+    def sources(self, pixel: Sequence[Value], taps: Sequence[Index]) -> tuple[list[Value], Value]:
+        """The input pixel that a tap reads, and whether it exists. Padding adds nothing."""
+        at, exists = [pixel[0]], self.k.constant(True, BOOL)
+        for axis, tap in enumerate(taps):
+            position, inside = self.source(axis, pixel[axis + 1], tap)
+            at, exists = [*at, position], exists & inside
+        return at, exists
+
+    def terms(self, tensor: Access, run: Run) -> Value:
+        """The factors of the sums, in their type."""
+        sums = self.epilogue.sums
+        if sums.kind == "f":
+            return tensor.values(run).cast(sums)
+        codes = storage(tensor.dtype).decode(tensor.words(run)).cast(sums)
+        zero_point = tensor.scales(run)[1] if isinstance(tensor.dtype, Affine) else None
+        return codes if zero_point is None else codes - zero_point.cast(sums)
+
+    def runs(self, run: Run) -> tuple[Run, Run]:
+        """Where `a` and `b` keep the scales and zero points for a run along a row of `out`."""
+        *batch, m, n = run.at
+        a_at = [0] * len(self.product.a.strides) if self.product.spatial else [*batch, m, 0]
+        return Run(a_at), Run([*batch, n, 0], -2, run.lanes, run.count)
+
+    def finish(self, run: Run, sums: Value) -> None:
+        """Turn the sums for a run along a row of `out` into results, and store them."""
+        out = self.out.dtype
+        if sums.type.kind == "f":
+            self._finish_real(run, sums, None)
+        elif isinstance(out, Scalar) and out.is_integer:
+            self._finish_integer(run, sums, out)
+        elif self.epilogue.requantize != "float":
+            self._requantize(run, sums)
+        else:
+            self._finish_real(run, sums.cast(out.compute), self._step(run))
+
+    def _step(self, run: Run) -> Value | None:
+        """What one unit of an integer sum stands for."""
+        pairs = zip((self.a, self.b), self.runs(run), strict=True)
+        scales = [x.scales(at)[0] for x, at in pairs if isinstance(x.dtype, Affine)]
+        return scales[0] * scales[1] if len(scales) == 2 else next(iter(scales), None)
+
+    def _activate(self, value: Value) -> Value:
+        activation = self.epilogue.activation
+        return value if activation is None else activation.apply(value).cast(value.type)
+
+    def _scaled(self, name: str, value: Value) -> Value:
+        return value * self.k.parameter(name, value.type) if self.epilogue.scaled else value
+
+    def _finish_real(self, run: Run, sums: Value, step: Value | None) -> None:
+        value = self._scaled("alpha", sums if step is None else sums * step.cast(sums.type))
+        if self.bias is not None:
+            bias = self.bias.values(run)
+            if step is not None and bias.type.kind != "f":  # plain integers count in steps too
+                bias = bias.cast(sums.type) * step.cast(sums.type)
+            value += self._scaled("beta", bias.cast(sums.type))
+        self.out.write(run, self._activate(value).cast(self.out.dtype.compute))
+
+    def _integer_bias(self, run: Run) -> Value:
+        assert self.bias is not None
+        return self.bias.words(run).cast(I64)
+
+    def _finish_integer(self, run: Run, sums: Value, out: Scalar) -> None:
+        k, value = self.k, sums
+        if self.bias is not None or self.epilogue.scaled or self.epilogue.checked:
+            value = self._scaled("alpha", sums.cast(I64))
+        if self.bias is not None:
+            value += self._scaled("beta", self._integer_bias(run))
+        value = self._activate(value)
+        if self.epilogue.checked:
+            outside = (value < out.min) | (value > min(out.max, 2**63 - 1))
+            if run.count is not None:
+                outside &= k.iota(run.lanes, k.index) < k.to_index(run.count)
+            with k.when(k.any(outside)):
+                k.buffer("overflow", I32)[0] = 1
+        self.out.write(run, value.cast(out.compute))
+
+    def _requantize(self, run: Run, sums: Value) -> None:
+        """TOSA's rescale. The float32 ratio of the scales is its own 24-bit multiplier."""
+        k, out, step = self.k, self.out.dtype, self._step(run)
+        assert isinstance(out, Affine)
+        scale, zero_point = self.out.scales(run)
+        ratio = ((k.constant(1, F32) if step is None else step) / scale).view(I32)
+        multiplier = (ratio & 2**23 - 1 | 2**23).cast(I64)
+        shift = k.clip(150 - (ratio >> 23), 1, 63).cast(I64)
+        value = sums.cast(I64) if self.bias is None else sums.cast(I64) + self._integer_bias(run)
+        half = 1 << shift - 1
+        if self.epilogue.requantize == "double":
+            half += k.where(shift > 24, k.where(value < 0, k.constant(-(2**23), I64), 2**23), 0)
+        code = value * multiplier + half >> shift
+        code = code if zero_point is None else code + zero_point.cast(I64)
+        code = k.clip(code, out.storage.min, out.storage.max).cast(out.storage.word)
+        if self.epilogue.activation is not None:
+            value = self._activate(out.decode(code, scale, zero_point))
+            code = out.encode(value, scale, zero_point)
+        self.out.write_words(run, code)

@@ -1,0 +1,202 @@
+"""Convolutions, in TOSA's layouts: channels last, and a weight's output channels first."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..backends.product import Window
+from ..backends.reference.storage import per_element
+from ..dtypes import Affine
+from ..errors import BadType, BadValue
+from ..kernel import F32, I32
+from ..layout import Axis, Layout, Shape, coalesce
+from ..tensor import Tensor
+from .matmul import matmul
+from .product import Arranged, run
+from .storage import copied, frombuffer, operands
+
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(matmul).parameters.items()
+    if name not in ("a", "b", "bias")
+}
+_WEIGHTS = {2: "[out, height, width, in]", 3: "[out, depth, height, width, in]"}
+
+
+def _frozen(value: Any) -> Any:
+    """Nested sequences of integers, as tuples."""
+    if isinstance(value, list | tuple) or np.ndim(value):
+        return tuple(map(_frozen, value))
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise BadType(f"stride, padding and dilation take integers; got {value!r}") from None
+
+
+def _per_axis(name: str, value: Any, rank: int) -> Shape:
+    sizes = (value,) * rank if isinstance(value, int) else value
+    if len(sizes) != rank or not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise BadValue(f"{name} is a positive integer, or {rank} of them; got {value}")
+    return sizes
+
+
+def _pairs(name: str, value: Any, rank: int) -> list[tuple[int, int]]:
+    entries = (value,) * rank if isinstance(value, int) else value
+    pairs = [(entry, entry) if isinstance(entry, int) else entry for entry in entries]
+    if len(pairs) != rank or any(tuple(map(type, pair)) != (int, int) for pair in pairs):
+        raise BadValue(
+            f"{name} is a number, {rank} numbers, or {rank} (before, after) pairs; got {value}"
+        )
+    return pairs
+
+
+def _window(x: Layout, taps: Shape, stride: Any, padding: Any, dilation: Any) -> Window:
+    """No dilation stands for a transposed convolution."""
+    rank, transposed = len(taps), dilation is None
+    if len(x.axes) != rank + 2:
+        spatial = ", ".join(("depth", "height", "width")[-rank:])
+        raise BadValue(f"the input has shape [images, {spatial}, channels]; got {x.shape}")
+    stride = _per_axis("stride", stride, rank)
+    dilation = _per_axis("dilation", 1 if transposed else dilation, rank)
+    pads = _pairs("out_pad" if transposed else "padding", padding, rank)
+    if not transposed and min(map(min, pads)) < 0:
+        raise BadValue(f"padding cannot be negative; got {padding}")
+    outputs = tuple(
+        (size - 1) * s + sum(pad) + t
+        if transposed
+        else (size + sum(pad) - (t - 1) * d - 1) // s + 1
+        for size, t, s, d, pad in zip(x.shape[1:-1], taps, stride, dilation, pads, strict=True)
+    )
+    if min(*outputs, *taps) < 1:
+        raise BadValue(
+            f"a {taps} kernel leaves no output from {x.shape[1:-1]}, padded by {padding}"
+        )
+    return Window(taps, stride, dilation, tuple(pad[0] for pad in pads), outputs, transposed)
+
+
+def _merged(place: Layout, axes: Sequence[Axis]) -> Axis | None:
+    """The one axis that walks these, if there is one."""
+    left = coalesce([place.with_axes(axes)])[0].axes
+    if any(axis.size == 0 for axis in axes):
+        return Axis(0, 0)
+    return None if len(left) > 1 else left[0] if left else Axis(1, 0)
+
+
+def _as_matrix(place: Layout) -> Layout:
+    rows = _merged(place, place.axes[:-1])
+    if rows is None:
+        raise BadValue("a convolution's bias and output scales vary by channel, or by every axis")
+    return place.with_axes([rows, place.axes[-1]])
+
+
+def _arranged(x: Layout, w: Layout, window: Window) -> Arranged:
+    shape = (x.shape[0], *window.outputs, w.shape[0])
+    pointwise = math.prod(window.taps + window.stride) == 1 and window.outputs == x.shape[1:-1]
+    pixels = _merged(x, x.axes[:-1])
+    if pointwise and not any(window.before) and not window.depthwise and pixels is not None:
+        return Arranged(x.with_axes([pixels, x.axes[-1]]), w, shape, _as_matrix)
+    return Arranged(x, w, shape, _as_matrix, window)
+
+
+def _convolution(x: Layout, w: Layout, *geometry: Any) -> Arranged:
+    window, depth = _window(x, w.shape[1:-1], *geometry), _merged(w, w.axes[1:])
+    if x.shape[-1] != w.shape[-1]:
+        raise BadValue(
+            f"the input {x.shape} has {x.shape[-1]} channels and the weight {w.shape} takes "
+            f"{w.shape[-1]}; channels come last in both"
+        )
+    assert depth is not None
+    return _arranged(x, w.with_axes([w.axes[0], depth]), window)
+
+
+def _depthwise(x: Layout, w: Layout, *geometry: Any) -> Arranged:
+    window = _window(x, w.shape[:2], *geometry)._replace(depthwise=True)
+    channels = x.shape[-1]
+    if w.shape[2] % max(channels, 1) if len(w.axes) == 3 and channels else w.shape[2] != channels:
+        raise BadValue(f"the weight {w.shape} does not suit the input's {channels} channels")
+    taps, columns = _merged(w, w.axes[:2]), _merged(w, w.axes[2:])
+    assert taps is not None and columns is not None
+    return _arranged(x, w.with_axes([columns, taps]), window)
+
+
+def _flattenable(w: Tensor, split: int) -> Tensor:
+    """The weight, in a form where the axes before and after `split` each walk as one."""
+
+    def flattens(place: Layout) -> bool:
+        return None not in (_merged(place, place.axes[:split]), _merged(place, place.axes[split:]))
+
+    if w.layout.is_contiguous and len(w.buffers) == 1 or flattens(w.layout):
+        return w
+    if flattens((w := copied(w, w.device)).layout):
+        return w
+    dtype = w.dtype
+    assert isinstance(dtype, Affine)
+    tables = per_element(w.layout, dtype.scale, F32), per_element(w.layout, dtype.zero_point, I32)
+    if math.prod(tables[0].shape[:split]) > 1 or split == 1:
+        return w.astype("float32")
+    spread = [np.broadcast_to(table[0, 0], w.shape[2:]).reshape(-1) for table in tables]
+    dtype = replace(dtype, axis=2, group=None).with_scales(*spread)
+    return frombuffer(w.codes(), dtype, (*w.shape[:2], spread[0].size), device=w.device)
+
+
+def _convolve(
+    arranger: Callable[..., Arranged], x: Any, w: Tensor, bias: Any, geometry: Any, options: Any
+) -> Tensor:
+    if unknown := options.keys() - _DEFAULTS.keys():
+        raise BadType(f"unknown option {min(unknown)!r}; the others are {', '.join(_DEFAULTS)}")
+    return run(arranger, geometry, x, w, bias, **_DEFAULTS | options)
+
+
+def _dense(rank: int, x: Any, w: Any, bias: Any, geometry: Any, options: Any) -> Tensor:
+    x, w = operands(x, w)
+    if w.ndim != rank + 2:
+        raise BadValue(f"the weight has shape {_WEIGHTS[rank]}; got {w.shape}")
+    return _convolve(_convolution, x, _flattenable(w, 1), bias, geometry, options)
+
+
+def conv2d(
+    x: Any, w: Any, bias: Any = None, *,
+    stride: Any = 1, padding: Any = 0, dilation: Any = 1, **options: Any,
+) -> Tensor:  # fmt: skip
+    """`[N, H, W, C]` by `[OC, KH, KW, C]`. It takes `matmul`'s options.
+
+    `padding` is a number, one for each axis, or a (before, after) pair for each.
+    """
+    return _dense(2, x, w, bias, _frozen((stride, padding, dilation)), options)
+
+
+def conv3d(
+    x: Any, w: Any, bias: Any = None, *,
+    stride: Any = 1, padding: Any = 0, dilation: Any = 1, **options: Any,
+) -> Tensor:  # fmt: skip
+    """`[N, D, H, W, C]` by `[OC, KD, KH, KW, C]`; otherwise as `conv2d`."""
+    return _dense(3, x, w, bias, _frozen((stride, padding, dilation)), options)
+
+
+def transpose_conv2d(
+    x: Any, w: Any, bias: Any = None, *, stride: Any = 1, out_pad: Any = 0, **options: Any
+) -> Tensor:
+    """Input `i` and tap `t` add to output `i * stride + before + t`; a negative pad crops."""
+    return _dense(2, x, w, bias, (*_frozen((stride, out_pad)), None), options)
+
+
+def depthwise_conv2d(
+    x: Any, w: Any, bias: Any = None, *,
+    stride: Any = 1, padding: Any = 0, dilation: Any = 1, **options: Any,
+) -> Tensor:  # fmt: skip
+    """`[N, H, W, C]` by `[KH, KW, C, M]`, to channel `c * M + m`; otherwise as `conv2d`.
+
+    The weight may also be `[KH, KW, C * M]`, where `axis=2` gives each output channel a scale.
+    """
+    x, w = operands(x, w)
+    if w.ndim not in (3, 4):
+        raise BadValue(f"the weight has shape [height, width, channels, multiplier]; got {w.shape}")
+    geometry = _frozen((stride, padding, dilation))
+    return _convolve(_depthwise, x, _flattenable(w, 2), bias, geometry, options)

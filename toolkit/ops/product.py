@@ -1,0 +1,212 @@
+"""What `matmul` and the convolutions share: from operands and options to a launch."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import backends, plans
+from ..backends.product import Product, Window
+from ..dtypes import Affine
+from ..dtypes import dtype as as_dtype
+from ..errors import BadType, BadValue, Overflow
+from ..kernel import I32
+from ..layout import Layout, Shape, coalesce, contiguous
+from ..tensor import Tensor
+from . import cast
+from .product_types import Options, Typing, resolve
+from .storage import borrow, empty, operands
+
+
+class Arranged(NamedTuple):
+    """An operation's operands, as a `Product` wants them."""
+
+    a: Layout
+    b: Layout
+    shape: Shape  # of the result
+    arrange: Callable[[Layout], Layout]  # turns a layout of that shape into `[..., M, N]`
+    window: Window | None = None
+    swapped: bool = False  # whether `a` is the caller's second operand
+
+
+class _Call(NamedTuple):
+    plan: plans.Plan | None  # None for an empty result
+    typing: Typing
+    place: Layout
+    swapped: bool
+    in_place: bool  # whether the kernel writes to the caller's `out`
+    allocate: Callable[[str, int], Any]
+
+
+def _options(alpha: Any, beta: Any, activation: Any, dtype: Any, *rest: Any) -> Options:
+    if not (isinstance(alpha, numbers.Real) and isinstance(beta, numbers.Real)):
+        raise BadType(f"alpha and beta are numbers; got {alpha!r} and {beta!r}")
+    formula = None
+    if activation is not None:
+        from . import elementwise
+
+        formula = elementwise.activation(activation)
+    exact: list[Any] = [
+        int(x) if isinstance(x, numbers.Integral) else float(x) for x in (alpha, beta)
+    ]
+    return Options(exact[0], exact[1], formula, dtype and dtype.form, *rest)
+
+
+def _stretched(bias: Layout, shape: Shape) -> Layout:
+    pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
+    if len(bias.shape) > len(shape) or any(size not in (1, full) for size, full in pairs):
+        raise BadValue(f"a bias of shape {bias.shape} does not broadcast to the result's {shape}")
+    return bias.broadcast(shape)
+
+
+def _fewest_batches(a: Layout, b: Layout, out: Layout, bias: Layout | None) -> list[Any]:
+    """Merge batch axes; where all batches share one `b`, they become more rows."""
+    rowwise = [a, out] if bias is None else [a, out, bias]
+    if all(axis.size == 1 or axis.stride == axis.scale_stride == 0 for axis in b.axes[:-2]):
+        flat = coalesce(rowwise, keep=1)
+        if len(flat[0].axes) == 2:
+            return [flat[0], b.with_axes(b.axes[-2:]), *flat[1:], None][:4]
+    b, a, *rest = coalesce([b, *rowwise], keep=2)
+    return [a, b, *rest, None][:4]
+
+
+@plans.cached
+def _prepare(
+    arranger: Callable[..., Arranged],
+    geometry: tuple[Any, ...],
+    first: Layout,
+    second: Layout,
+    bias: Layout | None,
+    out: Layout | None,
+    apart: bool,
+    settings: tuple[Any, ...],
+    chosen: plans.Choices,
+) -> _Call:
+    a, b, shape, arrange, window, swapped = arranger(first, second, *geometry)
+    options, dtype, device = _options(*settings), settings[3], first.device
+    if out is not None and out.shape != shape:
+        raise BadValue(f"out has shape {out.shape}; the result has {shape}")
+    bias = None if bias is None else arrange(_stretched(bias, shape))
+    typing = resolve(a, b, bias and bias.dtype, options, window is not None)
+    place = contiguous(dtype if typing.written == options.dtype else typing.written, shape, device)
+    may_fail = typing.epilogue.checked or typing.may_wrap  # and then `out` stays as it was
+    in_place = apart and not may_fail and out is not None and out.is_contiguous
+    in_place &= typing.written == options.dtype
+    place = out if out is not None and in_place else place
+    allocate = backends.module(device, "memory").allocate
+    if place.size == 0:
+        return _Call(None, typing, place, swapped, in_place, allocate)
+    rows = arrange(place)
+    if window is None:
+        a, b, rows, bias = _fewest_batches(a, b, rows, bias)
+    product = Product(
+        a, b, rows, bias, typing.epilogue, options.precision,
+        options.alpha, options.beta, window, typing.bound,
+    )  # fmt: skip
+    m, n, k, batches = product.sizes
+    forms = [f"{name}={at.dtype} {_order(at)}" for name, at in product.layouts.items()]
+    details = [options.precision, options.requantize, options.activation, window]
+    problem = plans.Problem(
+        arranger.__name__.strip("_"),
+        "; ".join([*forms, *(str(detail) for detail in details if detail is not None)]),
+        (m, n, k, batches),
+        device,
+        2 * m * n * k * batches,
+        first.nbytes + second.nbytes + place.nbytes,
+    )
+    build = backends.module(device, "matmul").plan
+    plan = plans.make(problem, lambda config: build(product, config), chosen)
+    return _Call(plan, typing, place, swapped, in_place, allocate)
+
+
+def _order(place: Layout) -> str:
+    """Which of the last two axes is contiguous."""
+    return (
+        "rows" if place.axes[-1].stride == 1 else "columns" if place.axes[-2].stride == 1 else "any"
+    )
+
+
+def run(
+    arranger: Callable[..., Arranged],
+    geometry: tuple[Any, ...],
+    a: Any, b: Any, bias: Any, alpha: float, beta: float, activation: Any,
+    dtype: Any, precision: str, requantize: str, config: Any, out: Any,
+) -> Tensor:  # fmt: skip
+    target = None
+    if bias is not None and beta != 0:
+        a, b, bias = operands(a, b, bias)
+    else:
+        bias = None
+        if not (type(a) is type(b) is Tensor and a.layout.device == b.layout.device):
+            a, b = operands(a, b)
+    if dtype is not None:
+        dtype = as_dtype(dtype)
+    if out is not None:
+        target = borrow(out)
+        if dtype is not None and dtype != target.dtype:
+            raise BadType(f"dtype is {dtype}, but out has {target.dtype}")
+        dtype = target.dtype
+    settings = alpha, beta, activation, dtype, precision, requantize
+    apart = target is not None and not any(_share_memory(target, x) for x in (a, b, bias))
+    try:
+        plan, typing, place, swapped, in_place, allocate = _prepare(
+            arranger, geometry, a.layout, b.layout, None if bias is None else bias.layout,
+            None if target is None else target.layout, apart, settings, plans.choices(config),
+        )  # fmt: skip
+    except TypeError:
+        _require_hashable(settings)
+        raise
+    if in_place and target is not None:
+        result = target
+    elif isinstance(typing.written, Affine):
+        result = empty(dtype, place)
+    else:
+        result = Tensor(typing.written, place, (allocate(place.device, place.nbytes),), {})
+    if plan is not None:
+        left, right = (b, a) if swapped else (a, b)
+        buffers = left.buffers + right.buffers + (() if bias is None else bias.buffers)
+        if typing.epilogue.checked:
+            _launch_checked(plan, buffers + result.buffers, right.packed, result)
+        else:
+            plans.launch(plan, (*buffers, *result.buffers, right.packed))
+        if typing.may_wrap:
+            rest = alpha, beta, None, "float64", "highest", "float", None, None
+            _refuse_wrapped(run(arranger, geometry, a, b, bias, *rest))
+    if target is None:
+        return result if dtype is None or result.dtype is dtype else cast.astype(result, dtype)
+    if result is not target:
+        cast.convert_into(result, target)
+    if target.packed:
+        target.packed.clear()
+    return out
+
+
+def _require_hashable(settings: tuple[Any, ...]) -> None:
+    names = "alpha", "beta", "activation", "dtype", "precision", "requantize"
+    for name, value in zip(names, settings, strict=True):
+        if isinstance(value, list | dict | set | np.ndarray):
+            raise BadType(f"{name} takes a single value; got a {type(value).__name__}") from None
+
+
+def _share_memory(out: Tensor, operand: Tensor | None) -> bool:
+    if operand is None:
+        return False
+    ours, theirs = out.buffers[0], operand.buffers[0]
+    return np.may_share_memory(ours, theirs) if out.device in backends.HOST else ours is theirs
+
+
+def _launch_checked(plan: plans.Plan, buffers: tuple[Any, ...], packed: Any, out: Tensor) -> None:
+    memory = backends.module(out.device, "memory")
+    flag = memory.upload(out.device, np.zeros(1, I32))
+    plans.launch(plan, (*buffers, flag, packed))
+    if memory.download(out.device, flag, 0, 4).any():
+        raise Overflow(f"a sum does not fit {out.dtype}; ask for a wider dtype")
+
+
+def _refuse_wrapped(estimate: Tensor) -> None:
+    """Sums that wrap on the way are right in the end, if the result itself fits."""
+    if np.abs(estimate.numpy()).max() >= 2.0**63 * (1 - 2.0**-32):
+        raise Overflow("a sum does not fit int64; ask for dtype='float64'")

@@ -1,0 +1,163 @@
+"""From a config to the design of a kernel, checked against the device's limits."""
+
+from __future__ import annotations
+
+from ... import plans
+from ...dtypes import Affine, DType, Scalar
+from ...dtypes.scalar import FLOAT16, FLOAT32, SCALARS
+from ...errors import BadConfig
+from ...kernel import F32, I32, I64, U64, Type
+from ..access import storage
+from ..product import Product
+from . import staged, tensor_cores
+from .matrices import Blocking, Reading, in_place, is_aligned, vector_width
+from .runtime import Device
+from .tile import F16, Arithmetic, Design
+
+# Rounding errors grow with a sum's length, and faster in tensor cores, which truncate.
+_LONGEST_SUM, _FLOAT_CHUNK = 8192, 2048
+_TENSOR_CHUNKS = {"highest": 1024, "high": 8192, "fast": 2**18}
+_MOST_PRODUCTS = 4096  # vector steps unrolled in a loop; compilers take minutes over more
+_MOST_PRIVATE_BYTES = 1 << 19  # of a work-group; PoCL overflows its stack without a word
+
+
+def _arithmetic(product: Product, on: Device, config: plans.Config) -> Arithmetic:
+    sums, depth, tensor = product.epilogue.sums, product.sizes[2], config["strategy"] == "tensor"
+    if config.get("accumulator") == "float16":
+        return Arithmetic(F16) if on.has_half else Arithmetic(F32, halved=True)
+    if sums == F32 and tensor:
+        chunk = _TENSOR_CHUNKS[product.precision]
+        return Arithmetic(F32, chunk * (depth > chunk))
+    if sums.kind == "f":
+        return Arithmetic(sums, _FLOAT_CHUNK * (sums == F32 and depth > _LONGEST_SUM))
+    if tensor and (tensor_cores.factors(product) or ())[0] is not FLOAT16:
+        return Arithmetic(I32)
+    # Floats multiply faster than integers, and are exact up to 2**24.
+    exact = int(2**24 * max(depth, 1) // max(product.bound, depth, 1))
+    if exact < 256:
+        return Arithmetic(U64 if sums == I64 else sums)
+    chunk = min(1 << exact.bit_length() - 1, _FLOAT_CHUNK) // (2 if tensor else 1)
+    spare = 0 if config["strategy"] in ("local", "tensor") else config["k0"]  # for the tail
+    return Arithmetic(F32, (chunk - spare) * (depth > chunk))
+
+
+def _working(arithmetic: Arithmetic) -> Scalar:
+    type = arithmetic.type
+    return FLOAT16 if arithmetic.halved else SCALARS["int64" if type == U64 else type.name]
+
+
+def _compact(dtype: DType, sums: Type, working: Scalar) -> Scalar:
+    """A narrow type that holds an operand's terms exactly, and is quick to decode."""
+    if working is FLOAT16 or (sums.kind == "f" and not isinstance(dtype, Scalar)):
+        return working
+    codes, centred = storage(dtype), not isinstance(dtype, Affine) or dtype.symmetric
+    if centred and (codes.bits > 8 or (codes.bits == 8 and codes.is_integer)):
+        return codes
+    return FLOAT16 if codes.kind == "f" else SCALARS["int16"] if codes.bits <= 8 else working
+
+
+def _reshaped(held: Scalar, blocking: Blocking, most: int) -> Reading:
+    width = vector_width(blocking.depth if blocking.along_k else blocking.rows, most)
+    return Reading(held, blocking.along_k, width, blocking=blocking)
+
+
+def _as_image(reading: Reading, on: Device) -> Reading:
+    if not on.info.image_support:
+        raise BadConfig(f"{on.info.name} has no images; use export_to_cl_image_rhs=0")
+    if reading.held not in (FLOAT16, FLOAT32) or reading.width < 4:
+        raise BadConfig(
+            "export_to_cl_image_rhs needs a float32 or float16 right side, and a multiple of 4 for "
+            "k0 if transpose_rhs, or else for n0"
+        )
+    return reading._replace(width=4, image=True)
+
+
+def _direct(
+    product: Product, on: Device, config: plans.Config, working: Scalar, most: int
+) -> tuple[Reading, Reading]:
+    m0, n0, k0, sums = config["m0"], config["n0"], config["k0"], product.epilogue.sums
+    if "h0" in config:
+        turned = bool(config["transpose_rhs"])
+        blocking = Blocking(n0, k0, config["h0"], bool(config["interleave_rhs"]), turned)
+        b = _reshaped(_compact(product.b.dtype, sums, working), blocking, most)
+        b = _as_image(b, on) if config["export_to_cl_image_rhs"] else b
+    else:
+        b = in_place(product, "b", working, n0, k0, most)
+    broadcasts = on.is_cpu and not b.along_k  # from memory, which is free there
+    if "v0" in config:
+        blocking = Blocking(m0, k0, config["v0"], bool(config["interleave_lhs"]), b.along_k)
+        held = working if on.is_cpu else _compact(product.a.dtype, sums, working)
+        return _reshaped(held, blocking, 1 if broadcasts else most), b
+    plain = broadcasts and product.a.dtype is working
+    return in_place(product, "a", working, m0, k0, 1 if plain else most), b
+
+
+def _staged(product: Product, side: str, held: Scalar, rows: int, config: plans.Config) -> Reading:
+    """Vectors of 16 bytes, unless that would leave work-items idle."""
+    share = max(rows * config["k0"] // (config["lws_x"] * config["lws_y"]), 1)
+    narrow = product.layouts[side].dtype.bits <= 16
+    most = max(staged.VECTOR_BYTES // held.word.itemsize, 8 if narrow else 1)
+    return in_place(product, side, held, rows, config["k0"], min(most, 1 << share.bit_length() - 1))
+
+
+def design(product: Product, on: Device, config: plans.Config) -> Design:
+    strategy, m0, n0, k0 = (config[name] for name in ("strategy", "m0", "n0", "k0"))
+    group, arithmetic = (config["lws_x"], config["lws_y"]), _arithmetic(product, on, config)
+    working = _working(arithmetic)
+    most = 64 // max(product.epilogue.sums.itemsize, 4)
+    if strategy in ("local", "tensor"):
+        held = (strategy == "tensor" and tensor_cores.factors(product)) or (working, working)
+        if strategy == "tensor" and k0 * held[0].word.itemsize % tensor_cores.SLICE_BYTES:
+            raise BadConfig(f"config k0={k0} is invalid here; 8-bit tensor cores take 64 or 128")
+        a = _staged(product, "a", held[0], m0 * group[1], config)
+        b = _staged(product, "b", held[1], n0 * group[0], config)
+    else:
+        a, b = _direct(product, on, config, working, most)
+    lanes = most if on.is_cpu and strategy != "local" else 4
+    width = tensor_cores.COLUMN_RUN if strategy == "tensor" else vector_width(n0, lanes)
+    _, n, depth, _ = product.sizes
+    out = Reading(working, False, width, is_aligned(product.out, -1, width), n % width == 0)
+    together = group if strategy in ("local", "tensor", "vector") else None
+    tail = depth % k0 != 0 or depth == 0
+    result = Design(product.shapeless, arithmetic, m0, n0, k0, a, b, out, together, tail, on.is_cpu)
+    _check(result, on, strategy, group)
+    return result
+
+
+def check_group(on: Device, group: tuple[int, int], most: int) -> None:
+    sides = on.info.max_work_item_sizes
+    if group[0] * group[1] > most or group[0] > sides[0] or group[1] > sides[1]:
+        raise BadConfig(
+            f"a work-group of {group[0]} x {group[1]} is too large: {on.info.name} runs at most "
+            f"{most} work-items of this kernel, and {sides[0]} x {sides[1]}. Lower lws_x or lws_y"
+        )
+
+
+def _check(design: Design, on: Device, strategy: str, group: tuple[int, int]) -> None:
+    check_group(on, group, on.info.max_work_group_size)
+    sums, team = design.m0 * design.n0, group[0] * group[1]
+    itemsize = design.product.epilogue.sums.itemsize
+    local, private = 0, sums * itemsize
+    lanes = design.b.width if design.cpu and design.b.along_k else design.out.width
+    products = sums * design.k0 // (64 if strategy == "tensor" else lanes)
+    if strategy in ("local", "tensor"):
+        shelves = staged.shelves(design, strategy == "tensor")
+        local = 2 * sum(shelf.size for shelf in shelves) * design.a.held.word.itemsize
+        moved = sum(shelf.rows * shelf.depth for shelf in shelves) // team
+        products, private = max(products, 8 * moved), private + moved * itemsize
+    elif design.cpu and design.b.along_k:
+        private *= lanes
+    if strategy == "vector" and (parts := group[0 if design.b.along_k else 1]) > 1:
+        local = team // parts * (parts | 1) * sums * itemsize
+    if local > on.info.local_mem_size:
+        raise BadConfig(
+            f"this config needs {local:,} bytes of local memory, and {on.info.name} has "
+            f"{on.info.local_mem_size:,}; lower the tile or the work-group's size"
+        )
+    if products > _MOST_PRODUCTS:
+        raise BadConfig("a work-item's step is too long to compile; lower m0, n0 or k0")
+    if private * team > _MOST_PRIVATE_BYTES:
+        raise BadConfig(
+            f"a work-group would hold {private * team:,} bytes of private memory, of at most "
+            f"{_MOST_PRIVATE_BYTES:,}; lower the tile or the work-group's size"
+        )

@@ -1,0 +1,118 @@
+"""Copies one side of a product into Arm Compute Library's reshaped layout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...dtypes import Scalar
+from ...dtypes.scalar import SCALARS
+from ...kernel import I64, Type
+from ...kernel.opencl import OpenCLBuilder
+from ...layout import Axis, Layout, layout
+from .. import access
+from ..operands import Operands
+from ..product import Epilogue, Product, Shapeless, Window
+from . import memory, runtime
+from .matrices import Blocking, InPlace, Reading, Reshaped, in_place, vector_width
+from .tile import Patch
+
+_GROUP = 64
+
+
+def _reshape(
+    k: OpenCLBuilder, product: Shapeless, source: Reading, target: Reading, rows: int, depth: int
+) -> None:
+    """A work-item moves `rows` x `depth` terms."""
+    operands, batch = Operands(k, product), k.parameter("first_batch") + k.work_item(axis=2)
+    matrix = InPlace(operands, "a", source, operands.batch(batch))
+    reshaped = Reshaped(k, "a", target, batch)
+    pieces, number = k.parameter("pieces"), k.work_item(axis=0)
+    if source.along_k:
+        row, column = number // pieces * rows, number % pieces * depth
+    else:
+        row, column = number % pieces * rows, number // pieces * depth
+    row, end = row + reshaped.first_row, k.parameter("padded_k")
+
+    def read(i: int, j: int) -> Any:
+        return k.where(row + i < operands.M, matrix.read(row + i, column + j, masked=True), 0)
+
+    with k.when(number < k.parameter("items")):
+        patch = Patch(read, source.along_k, source.width)
+        for j in range(0, depth, target.width if target.along_k else 1):
+            starts = range(0, rows, 1 if target.along_k else target.width)
+            vectors = {i: patch.vector(i, j, target.along_k, target.width) for i in starts}
+            with k.when(column + j < end):
+                for i, vector in vectors.items():
+                    reshaped.data.store(reshaped.position(row + i, column + j), vector)
+
+
+class Reshaper:
+    """Reshapes the terms of a side `[..., rows, K]`, or of a window over it, as words of `held`."""
+
+    def __init__(
+        self,
+        place: Layout,
+        shape: tuple[int, ...],
+        held: Scalar,
+        blocking: Blocking,
+        sums: Type = I64,
+        window: Window | None = None,
+    ) -> None:
+        *batch, self.rows, self.depth = shape
+        self.place, self.held, self.blocking = place, held, blocking
+        self.on = runtime.device(place.device)
+        self.line = blocking.shape(self.rows, self.depth)[1]
+        self.batches = math.prod(batch)
+        # A product with nothing on its right lets `InPlace` read the side, whichever it is.
+        nothing = layout(held, (Axis(1, 0), Axis(self.depth, 0)), 0, place.device)
+        out = nothing.with_axes(Axis(size, 0) for size in (*batch, self.rows, 1))
+        epilogue = Epilogue(sums, False, None, "float", False)
+        self.product = Product(place, nothing, out, None, epilogue, "highest", window=window)
+
+    def length(self, rows: int) -> int:
+        """The words that a batch of so many rows takes."""
+        return self.blocking.shape(rows, self.depth)[0] * self.line
+
+    def nbytes(self, batches: range, rows: range) -> int:
+        return len(batches) * self.length(len(rows)) * self.held.word.itemsize
+
+    def scalars(self, side: str, batches: range, rows: range) -> dict[str, int]:
+        """What `Reshaped` must know of a copy of those batches and rows."""
+        stride = self.length(len(rows)) if len(batches) > 1 else 0
+        values = {"row": rows.start, "batch": batches.start, "line": self.line, "stride": stride}
+        return {f"{side}_reshaped_{name}": value for name, value in values.items()}
+
+    def launch(self, batches: range, rows: range, index: Type) -> runtime.Launch:
+        """It runs on the side's buffers, followed by the copy."""
+        blocking, held = self.blocking, self.held
+        most = min(16 if self.on.is_cpu else 4, 64 // held.word.itemsize)
+        height = vector_width(blocking.rows, most)
+        source = in_place(self.product, "a", held, height, most, most)
+        width = vector_width(blocking.depth, most) if blocking.along_k else height
+        target = Reading(held, blocking.along_k, width, blocking=blocking)
+        design = self.product.shapeless, source, target, height, most
+        code = runtime.kernel(self.on, index, _reshape, *design)
+        tall = blocking.rows * blocking.together
+        padded_k = self.line // tall
+        down, along = -(-len(rows) // tall) * tall // height, -(-padded_k // most)
+        scalars = self.product.scalars | self.scalars("a", batches, rows)
+        scalars |= {"M": rows.stop, "first_batch": batches.start, "padded_k": padded_k}
+        scalars |= {"items": down * along, "pieces": max(along if source.along_k else down, 1)}
+        group = min(_GROUP, code.largest_group)
+        grid = max(-(-down * along // group), 1) * group, 1, len(batches)
+        buffers = [*access.buffers("a", self.place.dtype), "a_reshaped"]
+        return runtime.Launch(code, buffers, scalars, grid, (group, 1, 1), "pack")
+
+
+def reshape(place: Layout, data: Any, blocking: Blocking) -> Any:
+    """The reshaped copy of `[..., rows, K]`, whose elements take whole bytes."""
+    bits = SCALARS[f"uint{8 * place.dtype.block_bytes}"]
+    plain = layout(bits, tuple(Axis(*axis[:2]) for axis in place.axes), place.offset, place.device)
+    reshaper = Reshaper(plain, place.shape, bits, blocking)
+    everything = range(reshaper.batches), range(reshaper.rows)
+    nbytes = reshaper.nbytes(*everything)
+    copy = memory.allocate(place.device, nbytes)
+    if nbytes:
+        reshaper.launch(*everything, runtime.index_type([plain], nbytes)).run((data, copy))
+    return copy

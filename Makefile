@@ -33,7 +33,7 @@ setup: .venv/.installed
 
 # PoCL's wheel is the last resort: it is old, and cannot compile for the newest processors.
 .venv/.installed: .venv/.created pyproject.toml
-	$(PIP) install --editable ".[lab,dev]"
+	$(PIP) install --editable ".[lab,models,dev]"
 	@$(OPENCL_WORKS) || $(PIP) install --editable ".[pocl]"
 	@$(OPENCL_WORKS) || { $(PIP) uninstall --yes pocl-binary-distribution; \
 	echo "No OpenCL device works here. Install PoCL (on Debian: apt install pocl-opencl-icd)."; }

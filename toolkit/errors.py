@@ -45,3 +45,11 @@ class BadFile(FileError, ValueError):
 
 class Overflow(BadValue, OverflowError):
     """A result does not fit its integer type."""
+
+
+class Unsupported(ToolkitError, NotImplementedError):
+    """A model uses a variant that the toolkit does not implement."""
+
+
+class MissingPackage(ToolkitError, ImportError):
+    """An optional dependency is not installed."""

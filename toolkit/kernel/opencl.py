@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,6 +44,25 @@ def _address(pointer: Pointer) -> str:
     return f"((__{pointer.space} {spell(pointer.type)}*){pointer.ref})"
 
 
+@dataclass(frozen=True)
+class Image:
+    """A line of pixels that a kernel reads through the texture cache."""
+
+    k: OpenCLBuilder
+    ref: str
+
+    def load(self, index: Value, lanes: int = 4) -> Value:
+        """The pixel whose first value has that number."""
+        return self.k.emit(f"read_imagef({self.ref}, (int){(index // 4).ref})", F32, lanes)
+
+
+def _declaration(parameter: Value | Pointer | Image) -> str:
+    if isinstance(parameter, Value):
+        return f"{spell(parameter.type)} {parameter.ref}"
+    kind = "__global uchar*" if isinstance(parameter, Pointer) else "__read_only image1d_buffer_t"
+    return f"{kind} {parameter.ref}"
+
+
 class OpenCLBuilder(Builder):
     """Builds one `__kernel`. Vectors have 1, 2, 3, 4, 8 or 16 lanes."""
 
@@ -51,24 +70,23 @@ class OpenCLBuilder(Builder):
 
     def __init__(self, name: str, index: Type = I32) -> None:
         self.name, self.index = name, index
-        self.parameters: dict[str, Value | Pointer] = {}
+        self.parameters: dict[str, Value | Pointer | Image] = {}
         self.extensions: set[str] = set()
-        self.attributes = ""
+        self.group: tuple[int, int] | None = None  # the work-group's size, if it must have one
         self._tables: dict[str, str] = {}
         self._arrays: list[str] = []
         self._lines: list[str] = []
         self._names, self._depth = 0, 1
 
     def text(self) -> str:
-        parameters = ",\n    ".join(
-            f"__global uchar* {p.ref}" if isinstance(p, Pointer) else f"{spell(p.type)} {p.ref}"
-            for p in self.parameters.values()
-        )
+        parameters = ",\n    ".join(map(_declaration, self.parameters.values()))
+        required = "__attribute__((reqd_work_group_size({}, {}, 1))) "
+        attributes = required.format(*self.group) if self.group else ""
         return "\n".join([
             "#pragma OPENCL FP_CONTRACT OFF",
             *(f"#pragma OPENCL EXTENSION {name} : enable" for name in sorted(self.extensions)),
             *(line.replace("@", name) for line, name in self._tables.items()),
-            f"__kernel {self.attributes} void {self.name}(\n    {parameters}) {{",
+            f"__kernel {attributes}void {self.name}(\n    {parameters}) {{",
             *self._arrays, *self._lines, "}\n",
         ])  # fmt: skip
 
@@ -113,6 +131,10 @@ class OpenCLBuilder(Builder):
     def buffer(self, name: str, type: Type) -> Pointer:
         pointer = self.parameters[name] = Pointer(self, f"{name}_", type)
         return pointer
+
+    def image(self, name: str) -> Image:
+        image = self.parameters[name] = Image(self, f"{name}_")
+        return image
 
     def array(self, type: Type, size: int, space: str = "private") -> Pointer:
         name, element = self._name(), self._spell(type)

@@ -63,7 +63,7 @@ def gemv(k: OpenCLBuilder, design: Design) -> None:
     part, tile_number = k.work_item("local_id", split), k.work_item("local_id", 1 - split)
     n = (k.work_item("group_id", 0) * tiles + tile_number) * n0
     m, batch = k.work_item("group_id", 1) * m0, k.work_item(axis=2)
-    k.attributes = f"__attribute__((reqd_work_group_size({design.group[0]}, {design.group[1]}, 1)))"
+    k.group = design.group
     if parts == 1:
         with k.when(n < operands.N):
             tile = _sum(operands, design, batch, m, n, part, 1)

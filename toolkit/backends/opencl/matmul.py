@@ -14,7 +14,7 @@ from ...dtypes.scalar import FLOAT16
 from ...errors import BadConfig
 from .. import access
 from ..product import Product
-from . import direct, memory, runtime, staged, strategies
+from . import depthwise, direct, memory, runtime, staged, strategies
 from .design import check_group, design
 from .matrices import Reading
 from .reshape import Reshaper
@@ -195,6 +195,9 @@ def _grid(made: Design, config: plans.Config, m: int, n: int) -> tuple[int, int]
 
 def plan(product: Product, config: plans.Config) -> plans.Plan:
     on, refusals = runtime.device(product.out.device), []
+    if product.window and product.window.depthwise:
+        index = runtime.index_type(product.layouts.values(), *_reaches(product))
+        return depthwise.plan(product, on, index, config)
     for candidate in strategies.candidates(product, on, config):
         try:
             return _Plan(product, on, candidate)

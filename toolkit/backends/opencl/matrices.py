@@ -193,9 +193,6 @@ class Reshaped:
         corner = self.position(row, column)
 
         def read(i: int, j: int) -> Value:
-            at = corner + self.blocking.position(i, j, 0)
-            if self.reading.image:
-                return self.k.emit(f"read_imagef({self.data.ref}, (int){(at // 4).ref})", F32, 4)
-            return self.data.load(at, self.reading.width)
+            return self.data.load(corner + self.blocking.position(i, j, 0), self.reading.width)
 
         return read

@@ -11,16 +11,29 @@ from ...errors import DeviceError
 from ...kernel import U8
 from . import runtime
 
+_MOST_IDLE_BYTES = 256 << 20
 
-def allocate(device: str, nbytes: int) -> cl.Buffer:
+
+def allocate(device: str, nbytes: int) -> Any:
     on = runtime.device(device)
     if nbytes > on.info.max_mem_alloc_size:
         limit = on.info.max_mem_alloc_size
         raise DeviceError(f"{on.info.name} takes buffers of {limit:,} bytes; this needs {nbytes:,}")
     try:
-        return cl.Buffer(on.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+        buffer = on.pool.allocate(max(nbytes, 1))
     except cl.Error as error:
         raise runtime.failure(device, f"allocate {nbytes:,} bytes", error) from error
+    if on.pool.managed_bytes - on.pool.active_bytes > max(_MOST_IDLE_BYTES, 2 * nbytes):
+        on.pool.free_held()
+    return buffer
+
+
+def image(device: str, buffer: Any, channel: cl.channel_type, pixels: int) -> cl.Image:
+    """A buffer seen as a line of pixels, with four values each."""
+    context, format = runtime.device(device).context, cl.ImageFormat(cl.channel_order.RGBA, channel)
+    memory = cl.Buffer.from_int_ptr(buffer.int_ptr)
+    with runtime.reporting(device, "make an image"):
+        return cl.create_image(context, cl.mem_flags.READ_ONLY, format, (pixels,), buffer=memory)
 
 
 def _copy(device: str, target: Any, source: Any, **where: int) -> None:

@@ -25,6 +25,7 @@ def _reshape(
 ) -> None:
     """A work-item moves `rows` x `depth` terms."""
     operands, batch = Operands(k, product), k.parameter("first_batch") + k.work_item(axis=2)
+    del k.parameters["b"], k.parameters["out"]
     matrix = InPlace(operands, "a", source, operands.batch(batch))
     reshaped = Reshaped(k, "a", target, batch)
     pieces, number = k.parameter("pieces"), k.work_item(axis=0)

@@ -6,23 +6,26 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from ... import plans
 from ...errors import BadValue, DeviceError
-from ...kernel import Pointer, Type
+from ...kernel import I32, I64, Type, Value
 from ...kernel.opencl import OpenCLBuilder
+from ...layout import Layout
 
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU's driver, or PoCL to run OpenCL on the CPU: "
     "`conda install -c conda-forge pocl-cpu`, `apt install pocl-opencl-icd`, or "
     "`pip install 'pyopencl[pocl]'`"
 )
+_SHORT_REACH = 1 << 27  # elements whose bytes, and whose bits if they are packed, int32 can count
 
 Timeline: TypeAlias = list[tuple[str, cl.Event]]
 _timelines: list[tuple[int, Timeline]] = []
@@ -99,14 +102,29 @@ class Device:
             self.context = cl.Context([self.info])
             profiling = cl.command_queue_properties.PROFILING_ENABLE
             self.queue = cl.CommandQueue(self.context, properties=profiling)
+        # The queue runs in order, so memory can be reused as soon as its tensor is gone.
+        self.pool = MemoryPool(ImmediateAllocator(self.queue), leading_bits_in_bin_id=20)
+        self.extensions = set(self.info.extensions.split())
+        self.is_nvidia = "cl_nv_device_attribute_query" in self.extensions
+        self.has_half = "cl_khr_fp16" in self.extensions
+        self.has_local_memory = self.info.local_mem_type == cl.device_local_mem_type.LOCAL
         self.is_cpu = self.info.type == cl.device_type.CPU
         self.lanes = min(self.info.native_vector_width_float, 16) if self.is_cpu else 1
         exact = self.info.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
+        self.options = ["-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)
 
 
 device = functools.cache(Device)
 os.register_at_fork(after_in_child=device.cache_clear)
+
+
+def index_type(places: Iterable[Layout], *counts: int) -> Type:
+    """The narrowest type for positions in these tensors, and for the other counts."""
+    short = all(count < 1 << 30 for count in counts)
+    for place in places:
+        reach = place.offset + sum(max(abs(axis.stride), 1) * axis.size for axis in place.axes)
+        short &= reach < (_SHORT_REACH if place.dtype.block_size > 1 else 1 << 30)
+    return I32 if short else I64
 
 
 class Kernel:
@@ -115,16 +133,21 @@ class Kernel:
     def __init__(self, on: Device, k: OpenCLBuilder) -> None:
         self.device, self.source = on, k.text()
         self.parameters = {
-            name: None if isinstance(p, Pointer) else p.type for name, p in k.parameters.items()
+            name: p.type if isinstance(p, Value) else None for name, p in k.parameters.items()
         }
-        missing = k.extensions - set(on.info.extensions.split())
+        missing = k.extensions - on.extensions
         if missing:
             raise DeviceError(f"{on.info.name} lacks {', '.join(missing)}; use the 'cpu' device")
         quiet = warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
         with quiet, reporting(on.name, f"build {k.name}"):
             program = cl.Program(on.context, self.source).build(on.options)
             self.handle = cl.Kernel(program, k.name)
+            size = cl.kernel_work_group_info.WORK_GROUP_SIZE
+            self.largest_group = self.handle.get_work_group_info(size, on.info)
+        if k.group:  # the compiler was told to make room; NVIDIA reports 256 regardless
+            self.largest_group = on.info.max_work_group_size if on.is_nvidia else self.largest_group
         self.setting_arguments = threading.Lock()
+        self.scalars: object = None  # those that the handle holds now
 
 
 @functools.lru_cache(maxsize=1024)
@@ -149,9 +172,12 @@ class Launch(plans.Plan):
     ) -> None:
         self.code, self.grid, self.group, self.label = code, grid, group, label
         self.config, self.space = {}, {}
-        self._arguments = [
-            buffers.index(name) if name in buffers else np.array(scalars[name], type)[()]
-            for name, type in code.parameters.items()
+        parameters = list(enumerate(code.parameters.items()))
+        self._buffers = [(i, buffers.index(name)) for i, (name, _) in parameters if name in buffers]
+        self._scalars = [
+            (i, np.array(scalars[name], type).tobytes())
+            for i, (name, type) in parameters
+            if name not in buffers
         ]
 
     def run(self, buffers: tuple[Any, ...]) -> None:
@@ -159,8 +185,13 @@ class Launch(plans.Plan):
         queue = device(code.device.name).queue
         with code.setting_arguments:
             try:
-                for i, given in enumerate(self._arguments):
-                    code.handle.set_arg(i, buffers[given] if type(given) is int else given)
+                if code.scalars is not self._scalars:
+                    code.scalars = None
+                    for i, scalar in self._scalars:
+                        code.handle.set_arg(i, scalar)
+                    code.scalars = self._scalars
+                for i, given in self._buffers:
+                    code.handle.set_arg(i, buffers[given])
                 event = cl.enqueue_nd_range_kernel(queue, code.handle, self.grid, self.group)
             except cl.Error as error:
                 raise failure(code.device.name, "launch a kernel", error) from error

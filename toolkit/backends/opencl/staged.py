@@ -106,7 +106,7 @@ def gemm_local(k: OpenCLBuilder, design: Design, tensor: bool) -> None:
     """ "local" and "tensor". A warp covers a rectangle of the result, to read little twice."""
     assert design.group is not None
     (across, down), m0, n0 = design.group, design.m0, design.n0
-    k.attributes = f"__attribute__((reqd_work_group_size({across}, {down}, 1)))"
+    k.group = design.group
     operands = Operands(k, design.product)
     batch, me = operands.batch(k.work_item(axis=2)), k.work_item("local_id", 0)
     me += k.work_item("local_id", 1) * across

@@ -15,6 +15,8 @@ BOUNDS = {"highest": 3e-6, "high": 5e-5, "fast": 8e-3}
 def operand(rng, dtype, shape):
     """Normal values, or codes over an integer type's whole range."""
     dtype = tk.dtype(dtype)
+    if dtype.name == "bool":
+        return tk.asarray(rng.random(shape) < 0.5)
     if getattr(dtype, "is_integer", False):
         return tk.frombuffer(rng.integers(dtype.min, dtype.max + 1, shape), dtype, shape)
     if isinstance(dtype, Block) and dtype.name.startswith(("iq1", "iq2", "iq3")):

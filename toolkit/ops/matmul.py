@@ -37,7 +37,7 @@ def _matmul(a: Layout, b: Layout) -> Arranged:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise BadValue(f"the batch axes of {shapes} do not broadcast") from None
-    # Kernels keep `b` packed and run their lanes along it, so the weight or the long side goes there.
+    # Kernels keep `b` packed and run their lanes along it: the weight or the long side goes there.
     quantized = [not is_float(side.dtype) for side in (a, b)]
     swapped = quantized[0] if quantized[0] != quantized[1] else n == 1 and m > 1
 

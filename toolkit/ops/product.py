@@ -16,7 +16,7 @@ from ..errors import BadType, BadValue, Overflow
 from ..kernel import I32
 from ..layout import Layout, Shape, coalesce, contiguous
 from ..tensor import Tensor
-from . import cast
+from . import cast, elementwise, outputs
 from .product_types import Options, Typing, resolve
 from .storage import borrow, empty, operands
 
@@ -41,14 +41,9 @@ class _Call(NamedTuple):
     allocate: Callable[[str, int], Any]
 
 
-def _options(alpha: Any, beta: Any, activation: Any, dtype: Any, *rest: Any) -> Options:
+def _options(alpha: Any, beta: Any, formula: Any, dtype: Any, *rest: Any) -> Options:
     if not (isinstance(alpha, numbers.Real) and isinstance(beta, numbers.Real)):
         raise BadType(f"alpha and beta are numbers; got {alpha!r} and {beta!r}")
-    formula = None
-    if activation is not None:
-        from . import elementwise
-
-        formula = elementwise.activation(activation)
     exact: list[Any] = [
         int(x) if isinstance(x, numbers.Integral) else float(x) for x in (alpha, beta)
     ]
@@ -145,12 +140,11 @@ def run(
     if dtype is not None:
         dtype = as_dtype(dtype)
     if out is not None:
-        target = borrow(out)
-        if dtype is not None and dtype != target.dtype:
-            raise BadType(f"dtype is {dtype}, but out has {target.dtype}")
+        target = _destination(out, dtype, a)
         dtype = target.dtype
-    settings = alpha, beta, activation, dtype, precision, requantize
-    apart = target is not None and not any(_share_memory(target, x) for x in (a, b, bias))
+    formula = None if activation is None else elementwise.activation(activation)
+    settings = alpha, beta, formula, dtype, precision, requantize
+    apart = target is not None and _is_apart(target, out, (a, b, bias))
     try:
         plan, typing, place, swapped, in_place, allocate = _prepare(
             arranger, geometry, a.layout, b.layout, None if bias is None else bias.layout,
@@ -178,7 +172,7 @@ def run(
     if target is None:
         return result if dtype is None or result.dtype is dtype else cast.astype(result, dtype)
     if result is not target:
-        cast.convert_into(result, target)
+        cast.convert_into(result, out)
     if target.packed:
         target.packed.clear()
     return out
@@ -191,11 +185,24 @@ def _require_hashable(settings: tuple[Any, ...]) -> None:
             raise BadType(f"{name} takes a single value; got a {type(value).__name__}") from None
 
 
-def _share_memory(out: Tensor, operand: Tensor | None) -> bool:
-    if operand is None:
+def _destination(out: Any, dtype: Any, operand: Tensor) -> Tensor:
+    if not isinstance(out, Tensor | np.ndarray):
+        raise BadType(f"`out` is a tensor or a numpy array; got a {type(out).__name__}")
+    target = operands(operand, out)[1] if isinstance(out, Tensor) else borrow(out)
+    outputs.check_writable(target)
+    if dtype is not None and dtype != target.dtype:
+        raise BadType(f"dtype is {dtype}, but `out` holds {target.dtype}; leave one of them out")
+    return target
+
+
+def _is_apart(target: Tensor, out: Any, inputs: tuple[Any, ...]) -> bool:
+    """Whether a kernel can write to `out` itself, while it still reads the inputs."""
+    ours, theirs = target.buffers[0], [x.buffers[0] for x in inputs if x is not None]
+    if target.device != inputs[0].device or not (target is out or np.may_share_memory(ours, out)):
         return False
-    ours, theirs = out.buffers[0], operand.buffers[0]
-    return np.may_share_memory(ours, theirs) if out.device in backends.HOST else ours is theirs
+    if target.device in backends.HOST:
+        return not any(np.may_share_memory(ours, other) for other in theirs)
+    return not any(ours is other for other in theirs)
 
 
 def _launch_checked(plan: plans.Plan, buffers: tuple[Any, ...], packed: Any, out: Tensor) -> None:

@@ -53,3 +53,7 @@ class Unsupported(ToolkitError, NotImplementedError):
 
 class MissingPackage(ToolkitError, ImportError):
     """An optional dependency is not installed."""
+
+
+class OutOfMemory(ToolkitError, MemoryError):
+    """The system has no room for a tensor."""

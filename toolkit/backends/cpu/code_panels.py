@@ -21,9 +21,7 @@ from ...kernel import F32, I32, U8, Index, Pointer, Type, Value
 from ...kernel.llvm import LLVMBuilder
 from ..access import Form, Run
 from . import simd
-from .panels import Panel, Source
-
-UNIT = 32
+from .panels import UNIT, Panel, Source
 
 
 class Part(NamedTuple):
@@ -163,17 +161,17 @@ class CodePanel(Panel):
         levels = Uniform(0 if self.has_offset else self.integers.bias)
         return CodePanel(self.lanes, 8, levels, UNIT, self.group, (), parts, self.integers.top)
 
-    def unpack(self, k: LLVMBuilder, panel: Pointer, at: Value, to: Pointer, to_at: Value) -> None:
-        """Copy one unit to an `unpacked` panel."""
-        scales = [self.byte_scales(panel, at, group) for group in range(UNIT // self.group)]
-        quads = [self.bytes(k, panel, at, quad) for quad in range(8)]
-        for group, values in enumerate(scales):
-            for (_, place), value in zip(
-                self.unpacked._places(to, to_at, group), values, strict=False
-            ):
-                place.view(F32).store(0, k.typed(value, F32))
-        for quad, words in enumerate(quads):
-            next(self.unpacked._quad(to, to_at, quad))[0].store(0, words)
+    def unpack(self, k: LLVMBuilder, to: Pointer, kind: Panel, panel: Pointer, size: Value) -> None:
+        assert isinstance(kind, CodePanel) and self == kind.unpacked
+        for at in k.range(0, size, UNIT):
+            for group in range(UNIT // self.group):
+                places = self._places(to, at, group)
+                for (_, place), value in zip(
+                    places, kind.byte_scales(panel, at, group), strict=False
+                ):
+                    place.view(F32).store(0, k.typed(value, F32))
+            for quad, words in enumerate([kind.bytes(k, panel, at, quad) for quad in range(8)]):
+                next(self._quad(to, at, quad))[0].store(0, words)
 
     def pack(self, k: LLVMBuilder, to: Pointer, source: Source, start: Value, stop: Value) -> None:
         for column in k.range(self.lanes):

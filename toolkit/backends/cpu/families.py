@@ -7,13 +7,24 @@ from dataclasses import dataclass
 
 from ...dtypes import Affine, Scalar
 from ...dtypes.scalar import BFLOAT16, FLOAT32
-from ...kernel import F32, I8, I32, U16, Index, Pointer, Type, Value, Variable
+from ...kernel import F32, I8, I16, I32, U16, Index, Pointer, Type, Value, Variable
 from ...kernel.llvm import LLVMBuilder
 from ..access import Access, Run, storage
 from ..operands import Operands
 from . import simd
-from .code_panels import UNIT, CodePanel
-from .panels import BYTES, DensePanel, Panel, split
+from .code_panels import CodePanel
+from .panels import (
+    BYTES,
+    SHORTS,
+    SPAN,
+    UNIT,
+    DensePanel,
+    Extent,
+    Panel,
+    bfloat16_words,
+    magnitude,
+    split,
+)
 
 Sums = Sequence[Sequence[Variable]]  # by row, then by panel
 
@@ -28,6 +39,11 @@ class Family:
     @property
     def sums(self) -> Type:
         return self.element.compute
+
+    @property
+    def totals(self) -> Type:
+        """What `step` adds up in."""
+        return self.sums
 
     @property
     def unit(self) -> int:
@@ -47,7 +63,7 @@ class Family:
 
     def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
         """Store a run of `a`; lanes past its end may get any finite value."""
-        to.store(0, operands.terms(operands.a, run).cast(self.sums))
+        to.store(0, operands.terms(operands.a, run).cast(self.element.word))
 
     def padding(self, k: LLVMBuilder, operands: Operands) -> Value:
         """The element that stands for a convolution's zero."""
@@ -66,6 +82,10 @@ class Family:
                 for total, vector in zip(line, vectors, strict=True):
                     total.value = k.mad(value, vector, total.value)
 
+    def settled(self, totals: Value, row: Pointer, panel: Pointer) -> Value:
+        """A chunk's share of the sums."""
+        return totals
+
     def corrected(
         self, operands: Operands, run: Run, sums: Value, row: Pointer, panel: Pointer
     ) -> Value:
@@ -74,26 +94,90 @@ class Family:
 
 
 @dataclass(frozen=True)
-class BFloat16(Family):
-    panel: DensePanel
-    element: Scalar = BFLOAT16
+class Shorts(Family):
+    """Exact products of int16, two in each lane."""
 
-    def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
-        a = operands.a
-        words = (
-            a.words(run) if a.dtype is BFLOAT16 else simd.to_bfloat16(k, a.values(run).cast(F32))
-        )
-        to.store(0, words)
+    panel: DensePanel
+    element: Scalar = SHORTS
+
+    @property
+    def sums(self) -> Type:
+        return I32
+
+    @property
+    def unit(self) -> int:
+        return 8
+
+    @property
+    def run(self) -> int:
+        return 2 * self.panel.lanes
 
     def step(
         self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
     ) -> None:
+        dots = simd.pair_dots if self.totals == I32 else simd.bfloat16_dots
         for i in range(0, self.unit, 2):
             vectors = [self.panel.words(panel, at + i) for panel in panels]
             for row, line in zip(rows, sums, strict=True):
-                pair = self.place(row, at + i).view(I32)[0].spread(self.panel.lanes)
+                pair = (row + 2 * (at + i)).view(I32)[0].spread(self.panel.lanes)
                 for total, vector in zip(line, vectors, strict=True):
-                    total.value = simd.bfloat16_dots(k, total.value, pair, vector)
+                    total.value = dots(k, total.value, pair, vector)
+
+
+@dataclass(frozen=True)
+class ScaledShorts(Shorts):
+    """Any real operands, rounded to int16 with a scale for each chunk of `SPAN`: 12 bits or so.
+
+    A row is packed as floats. Each chunk's codes then take its first half, and its scale follows.
+    """
+
+    element: Scalar = FLOAT32
+
+    @property
+    def sums(self) -> Type:
+        return F32
+
+    @property
+    def totals(self) -> Type:
+        return I32
+
+    @property
+    def run(self) -> int:
+        return self.panel.lanes
+
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
+        lanes = self.panel.lanes
+        for start in k.range(0, operands.K, SPAN):
+            chunk, size = self.place(row, start), k.min(operands.K - start, SPAN)
+            extent = Extent(k, lanes)
+            for at in k.range(0, size, UNIT):
+                for i in range(UNIT // lanes):
+                    extent.include(chunk.load(at + i * lanes, lanes), i)
+            scale = extent.scale(across_lanes=True)
+            for at in k.range(0, size, UNIT):
+                chunk.view(I16).store(
+                    at, simd.rounded(k, chunk.load(at, UNIT), 1 / scale).cast(I16)
+                )
+            chunk[SPAN // 2] = scale
+
+    def settled(self, totals: Value, row: Pointer, panel: Pointer) -> Value:
+        return totals.cast(F32) * row.view(F32)[SPAN // 2] * panel.view(F32).load(0, totals.lanes)
+
+
+@dataclass(frozen=True)
+class BFloat16(Shorts):
+    element: Scalar = BFLOAT16
+
+    @property
+    def sums(self) -> Type:
+        return F32
+
+    @property
+    def run(self) -> int:
+        return self.panel.lanes
+
+    def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
+        to.store(0, bfloat16_words(k, operands.a, run))
 
 
 @dataclass(frozen=True)
@@ -192,33 +276,36 @@ class Bytes(Family):
 class ScaledBytes(Family):
     """Quantized weights by activations rounded to 8 bits, with a scale for each 32.
 
-    A row's unit holds 32 signed bytes, their scale, and for each group what cancels the weights'
-    bias (an integer) or multiplies their offset (a float).
+    A row's unit holds its scale, for each group what cancels the weights' bias (an integer) or
+    multiplies their offset (a float), and then 32 codes. `wide` ones are int16, the even before
+    the odd in each quad, for processors that multiply in 16 bits.
     """
 
     panel: CodePanel
+    wide: bool = False
 
     @property
     def run(self) -> int:
         return UNIT
 
     def row_size(self, depth: Index) -> Index:
-        return depth // UNIT * (UNIT + 12)
+        return depth // UNIT * (12 + UNIT * (1 + self.wide))
 
     def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
         assert self.panel.integers
         values, group = operands.a.values(run).cast(F32), self.panel.group
-        # Magnitudes compare as integers, so that a NaN wins and spreads through the scale.
-        largest = k.fold(k.max, k.max(values.view(I32) & 2**31 - 1, 3 << 24)).view(F32)
-        scale = largest * (1 / 127)
-        rounded = k.mad(values, 127 / largest, 1.5 * 2**23)  # leaves the code in the low bits
-        codes = rounded.view(I32) - k.constant(1.5 * 2**23, F32).view(I32)
-        to.view(I8).store(0, codes.cast(I8))
-        to[UNIT // 4] = scale
+        largest = k.max(k.fold(k.max, magnitude(values)), 1 << 26).view(F32)
+        scale, codes = largest * (1 / 127), simd.rounded(k, values, 127 / largest)
+        to[0] = scale
+        if self.wide:
+            order = [quad + i for quad in range(0, UNIT, 4) for i in (0, 2, 1, 3)]
+            (to + 3).view(I16).store(0, k.clip(codes, -(2**15), 2**15 - 1).cast(I16).shuffle(order))
+        else:  # saturating is the cheaper way to narrow
+            (to + 3).view(I8).store(0, k.clip(codes, -128, 127).cast(I8))
         for i in range(UNIT // group):
             total = k.fold(Value.__add__, codes[i * group : (i + 1) * group])
             extra = (total * -self.panel.integers.bias).view(F32)
-            to[UNIT // 4 + 1 + i] = total.cast(F32) * scale if self.panel.has_offset else extra
+            to[1 + i] = total.cast(F32) * scale if self.panel.has_offset else extra
 
     def step(
         self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
@@ -227,21 +314,20 @@ class ScaledBytes(Family):
         assert weights.integers
         units = [self.place(row, at) for row in rows]
         for group in range(UNIT // weights.group):
-            extras = [unit[UNIT // 4 + 1 + group] for unit in units]
+            extras = [unit[1 + group] for unit in units]
             firsts = [k.constant(0, I32) if weights.has_offset else x.view(I32) for x in extras]
             top = weights.integers.top
             dots = [[simd.ByteDots(k, x.spread(lanes), top) for _ in panels] for x in firsts]
             for quad in range(group * quads, (group + 1) * quads):
                 vectors = [weights.bytes(k, panel, at, quad) for panel in panels]
                 for unit, row in zip(units, dots, strict=True):
-                    four = unit.view(I32)[quad].spread(lanes)
+                    words = range(3 + quad * (1 + self.wide), 3 + (quad + 1) * (1 + self.wide))
+                    four = [unit.view(I32)[word].spread(lanes) for word in words]
                     for dot, vector in zip(row, vectors, strict=True):
-                        dot.add(vector, four)
+                        (dot.add_wide if self.wide else dot.add)(vector, *four)
             for j, panel in enumerate(panels):
                 scale, offset = weights.byte_scales(panel, at, group)
                 for i, unit in enumerate(units):
                     total = sums[i][j].value
                     total = total if offset is None else k.mad(offset, extras[i], total)
-                    sums[i][j].value = k.mad(
-                        dots[i][j].total().cast(F32) * scale, unit[UNIT // 4], total
-                    )
+                    sums[i][j].value = k.mad(dots[i][j].total().cast(F32) * scale, unit[0], total)

@@ -16,9 +16,9 @@ from ..access import Run
 from ..operands import Operands, unravel
 from ..product import Shapeless
 from . import amx, simd
-from .code_panels import UNIT, CodePanel
+from .code_panels import CodePanel
 from .families import Bytes, Family, SplitBFloat16
-from .panels import DensePanel, Panel, Source
+from .panels import Panel, Source
 from .workspace import area
 
 ROW_HEADER = 64  # bytes before a packed row, for what its family keeps there
@@ -48,7 +48,7 @@ def pack_weights(k: LLVMBuilder, product: Shapeless, panel: Panel) -> None:
     batch, number = unravel(k.task, [k.parameter("panels")])
     to = k.buffer("packed", U8) + k.task * k.parameter("packed_stride")
     source = Source(operands, operands.batch(batch), number * panel.lanes)
-    panel.pack(k, to, source, k.to_index(0), k.parameter("depth"))
+    panel.pack(k, to, source, k.to_index(0), k.parameter("packed_depth"))
 
 
 class _Task:
@@ -123,15 +123,8 @@ class _Task:
             else:
                 columns = Source(self.operands, self.batch, self.n + panel * self.lanes)
                 stored.pack(k, source, columns, start, stop)
-            if stored == read:
-                continue
-            for at in k.range(0, stop - start, UNIT):
-                to = area(self.k, "unpacked", panel)
-                if isinstance(read, DensePanel):
-                    read.fill(k, to, at, stored.floats(k, source, at, UNIT))
-                else:
-                    assert isinstance(stored, CodePanel)
-                    stored.unpack(k, source, at, to, at)
+            if stored != read:
+                read.unpack(k, area(k, "unpacked", panel), stored, source, stop - start)
 
     def panel(self, panel: Value, start: Value) -> Pointer:
         """What the tile reads of a chunk. A ragged tile reads the last panel again."""
@@ -147,13 +140,17 @@ class _Task:
         rows = [self.row(i + r) + family.row_size(start) for r in range(scheme.rows)]
         if self.tiles:
             return self._multiply_tiles(self.tiles, rows[::16], panels, start, stop, sums)
-        zero = k.constant(0, family.sums, lanes)
+        zero = k.constant(0, family.totals, lanes)
         totals = [[k.variable(zero) for _ in panels] for _ in rows]
         for at in k.range(0, stop - start, family.unit):
             for panel in panels if scheme.prefetch else ():
                 self._prefetch(panel, at)
             family.step(k, totals, rows, panels, at)
-        flat = [total for line in totals for total in line]
+        flat = [
+            k.variable(family.settled(total.value, row, panel))
+            for row, line in zip(rows, totals, strict=True)
+            for panel, total in zip(panels, line, strict=True)
+        ]
         with k.when(start > 0):
             for j, total in enumerate(flat):
                 total.value += sums.load(j * lanes, lanes)

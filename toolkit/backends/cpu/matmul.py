@@ -2,76 +2,88 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from ... import plans
+from ...kernel import U8
 from ..host import allocate
 from ..product import Product
-from . import depthwise, runtime, schemes, workspace
-from .code_panels import UNIT, CodePanel
-from .gemm import ROW_HEADER, gemm, pack_weights
+from . import defaults, depthwise, runtime, schemes, workspace
+from .code_panels import CodePanel
+from .gemm import ROW_HEADER, Scheme, gemm, pack_weights
+from .panels import SPAN, UNIT, ScaledPanel
 from .workspace import odd_lines, round_up
 
 _PACKED_COPIES = 3  # a weight's storage, times this, bounds what it keeps packed
+_IGNORED = np.zeros(1, U8)
+
+
+def _launch_parameters(product: Product, scheme: Scheme, config: plans.Config) -> dict[str, Any]:
+    family, stored, (m, n, k, _) = scheme.family, scheme.stored, product.sizes
+    unit = scheme.unit if stored == family.panel else max(scheme.unit, UNIT)
+    step, width = math.lcm(stored.step, unit), scheme.panels * stored.lanes
+    depth, padded = round_up(k, unit), round_up(k, math.lcm(step, 64))
+    mc = round_up(min(config["mc"], m), scheme.rows)
+    nc = round_up(min(config["nc"], n), width)
+    kc = round_up(min(config["kc"], max(k, 1)), step)
+    room = round_up(k, SPAN) if isinstance(family.panel, ScaledPanel) else padded
+    row = odd_lines(ROW_HEADER + family.row_size(room + family.run) + 64)
+    tiles = mc // scheme.rows * nc // width if kc < depth else 1
+    panels = nc // stored.lanes
+    areas = {  # how many items, and the bytes of each
+        "row": (mc, row),
+        "stored": (0 if scheme.kept else panels, odd_lines(stored.size(kc))),
+        "unpacked": (0 if stored == family.panel else panels, odd_lines(family.panel.size(kc))),
+        "sums": (tiles, scheme.rows * width * family.sums.itemsize),
+    }
+    shared = all(axis.stride == axis.scale_stride == 0 for axis in product.b.axes[:-2])
+    return product.scalars | workspace.scalars(areas) | {
+        "mc": mc, "nc": nc, "kc": kc, "depth": depth, "packed_depth": padded,
+        "row_blocks": -(-m // mc), "column_blocks": -(-n // nc),
+        "row_stride": row, "row_end": family.row_size(round_up(k, max(unit, family.run))),
+        "panels": -(-n // stored.lanes), "batch_panels": 0 if shared else -(-n // stored.lanes),
+        "packed_stride": odd_lines(stored.size(padded)),
+    }  # fmt: skip
 
 
 class _Gemm:
     """The job for a weight that `keeps` a packed copy, or for one that is packed on every call."""
 
     def __init__(self, product: Product, keeps: bool, chosen: plans.Config) -> None:
-        self.product = product
-        scheme, self.config, self.space = schemes.configure(
-            product, runtime.isa(), runtime.threads(), keeps, chosen
-        )
-        family, stored, (m, n, k, batches) = scheme.family, scheme.stored, product.sizes
-        unit = scheme.unit if stored == family.panel else max(scheme.unit, UNIT)
-        step, width = math.lcm(stored.step, unit), scheme.panels * stored.lanes
-        depth, padded = round_up(k, unit), round_up(k, math.lcm(step, 64))
-        mc = round_up(min(self.config["mc"], m), scheme.rows)
-        nc = round_up(min(self.config["nc"], n), width)
-        kc = round_up(min(self.config["kc"], max(k, 1)), step)
-        row_end = family.row_size(round_up(k, max(unit, family.run)))
-        tile = scheme.rows * width * family.sums.itemsize
-        areas = {  # how many items, and the bytes of each
-            "row": (mc, odd_lines(ROW_HEADER + family.row_size(padded + family.run) + 64)),
-            "stored": (0 if keeps else nc // stored.lanes, odd_lines(stored.size(kc))),
-            "unpacked": (
-                nc // stored.lanes * (stored != family.panel),
-                odd_lines(family.panel.size(kc)),
-            ),
-            "sums": (mc // scheme.rows * nc // width, tile) if kc < depth else (1, tile),
-        }
-        scalars = product.scalars | workspace.scalars(areas)
-        panels, blocks = -(-n // stored.lanes), (-(-m // mc), -(-n // nc))
-        shared = all(axis.stride == axis.scale_stride == 0 for axis in product.b.axes[:-2])
-        self._scalars = scalars | {
-            "mc": mc, "nc": nc, "kc": kc, "depth": depth, "row_end": row_end,
-            "row_blocks": blocks[0], "column_blocks": blocks[1],
-            "row_stride": areas["row"][1], "panels": panels, "batch_panels": panels * (not shared),
-            "packed_stride": odd_lines(stored.size(padded)),
-        }  # fmt: skip
-        self._panels, self._stored = panels * (1 if shared else batches), stored
-        self._names = [*product.buffers, "packed", "workspace"]
-        code = runtime.kernel(gemm, product.shapeless, scheme)
-        tasks = batches * math.prod(blocks)
-        self.job = runtime.Job(code, self._names, self._scalars, tasks, self.config["threads"])
-        self.workspace = scalars["workspace_stride"] * self.job.threads
-        self.key = repr((product.b.axes, product.b.offset, product.b.dtype, stored))
+        isa, threads, b = runtime.isa(), runtime.threads(), product.b
+        self.config = defaults.configure(product, isa, threads, keeps, chosen)
+        self.space = schemes.space(product, isa, threads, self.config)
+        self.product, self.scheme = product, schemes.scheme(product, isa, keeps, self.config)
+        self._scalars = _launch_parameters(product, self.scheme, self.config)
+        self._names = [*product.buffers, "packed", "workspace", "subnormal"]
+        self.key = repr((b.axes, b.offset, b.dtype, self.scheme.stored))
+
+    @functools.cached_property
+    def job(self) -> runtime.Job:
+        scalars = self._scalars
+        code = runtime.kernel(gemm, self.product.shapeless, self.scheme)
+        tasks = self.product.sizes[3] * scalars["row_blocks"] * scalars["column_blocks"]
+        return runtime.Job(code, self._names, scalars, tasks, self.config["threads"])
+
+    @functools.cached_property
+    def workspace(self) -> int:
+        return self._scalars["workspace_stride"] * self.job.threads
 
     def pack(self, buffers: tuple[Any, ...], kept: dict[Any, np.ndarray]) -> np.ndarray:
-        shapeless = self.product.shapeless
+        """The weight's panels, then a byte that is set if the weight has bfloat16 subnormals."""
+        shapeless, scalars = self.product.shapeless, self._scalars
         only_b = shapeless._replace(a=shapeless.b, out=shapeless.b, bias=None, spatial=0)
         only_b = only_b._replace(epilogue=shapeless.epilogue._replace(activation=None))
-        code = runtime.kernel(pack_weights, only_b, self._stored)
-        packed = allocate("cpu", self._panels * self._scalars["packed_stride"])
-        scalars = self._scalars | {
-            "depth": round_up(self.product.sizes[2], max(64, self._stored.step))
-        }
-        job = runtime.Job(code, self._names, scalars, self._panels, self.config["threads"])
-        job.start((*buffers, packed))
+        code = runtime.kernel(pack_weights, only_b, self.scheme.stored)
+        panels = scalars["batch_panels"] * self.product.sizes[3] or scalars["panels"]
+        packed = allocate("cpu", panels * scalars["packed_stride"] + 1)
+        packed[-1] = 0
+        job = runtime.Job(code, self._names, scalars, panels, self.config["threads"])
+        job.start((*buffers, packed, packed, packed[-1:]))
         room = max(_PACKED_COPIES * buffers[self._names.index("b")].nbytes, 1 << 20) - packed.nbytes
         for key, older in reversed(list(kept.items())):
             if (room := room - older.nbytes) < 0:
@@ -86,28 +98,36 @@ class _Plan(plans.Plan):
     def __init__(self, product: Product, chosen: plans.Config) -> None:
         self._product, self._chosen = product, chosen
         self._gemms: list[_Gemm | None] = [None, None]
-        scheme, self.config, self.space = schemes.configure(
-            product, runtime.isa(), runtime.threads(), True, chosen
-        )
-        decodes = product.b.dtype.block_size > 4 and not isinstance(scheme.stored, CodePanel)
+        first = self._gemm(True)
+        decodes = product.b.dtype.block_size > 4 and not isinstance(first.scheme.stored, CodePanel)
         self._may_keep = not decodes
+        self._flushes = product.precision != "fast" and "bfloat16" in first.config["family"]
 
     def _gemm(self, keeps: bool) -> _Gemm:
-        gemm = self._gemms[keeps] = _Gemm(self._product, keeps, self._chosen)
+        self._latest = self._gemms[keeps] = gemm = _Gemm(self._product, keeps, self._chosen)
         self.config, self.space = gemm.config, gemm.space
         return gemm
 
+    @functools.cached_property
+    def _exact(self) -> _Plan:
+        return _Plan(self._product, {"family": "float32"})
+
     def run(self, buffers: tuple[Any, ...]) -> None:
-        kept = buffers[-1]
+        tensors, kept = buffers[:-1], buffers[-1]
         keeps = kept is not None and self._may_keep
-        gemm = self._last = self._gemms[keeps] or self._gemm(keeps)
+        gemm = self._gemms[keeps] or self._gemm(keeps)
+        if gemm is not self._latest:
+            self._latest, self.config, self.space = gemm, gemm.config, gemm.space
         packed = scratch = workspace.memory(gemm.workspace)
         if keeps and (packed := kept.get(gemm.key)) is None:
-            packed = gemm.pack(buffers[:-1], kept)
-        gemm.job.start((*buffers[:-1], packed, scratch))
+            packed = gemm.pack(tensors, kept)
+        subnormal = np.zeros(1, U8) if self._flushes else _IGNORED
+        gemm.job.start((*tensors, packed, scratch, subnormal))
+        if self._flushes and (subnormal[0] or keeps and packed[-1]):
+            self._exact.run(buffers)
 
     def source(self) -> str:
-        return self._last.job.source()
+        return self._latest.job.source()
 
 
 def plan(product: Product, config: plans.Config) -> plans.Plan:

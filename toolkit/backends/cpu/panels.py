@@ -11,13 +11,15 @@ from dataclasses import dataclass
 
 from ...dtypes import Scalar
 from ...dtypes.scalar import BFLOAT16, SCALARS
-from ...kernel import I8, I32, U8, U16, Index, Pointer, Value, transpose
+from ...kernel import F32, I8, I32, U8, U16, Index, Pointer, Value, transpose
 from ...kernel.llvm import LLVMBuilder
-from ..access import Run, storage
+from ..access import Access, Run, storage
 from ..operands import Operands
 from . import simd
 
-BYTES = SCALARS["int8"]
+BYTES, SHORTS = SCALARS["int8"], SCALARS["int16"]
+SPAN = 512  # the values of K that share a scale, where both operands become int16
+UNIT = 32  # the values of K that are decoded at once
 
 
 class Source:
@@ -59,10 +61,14 @@ class Panel:
         """The decoded values for `count` positions of K, in order."""
         raise NotImplementedError
 
+    def unpack(self, k: LLVMBuilder, to: Pointer, kind: Panel, panel: Pointer, size: Value) -> None:
+        """Copy `size` positions of K from a panel of another kind."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class DensePanel(Panel):
-    """`[K / depth][lanes][depth]` elements: the instructions for bytes and bfloat16 want words.
+    """`[K / depth][lanes][depth]` elements: dot product instructions want whole words.
 
     Bytes are signed, and the panel starts with each column's sum of them.
     """
@@ -71,7 +77,7 @@ class DensePanel(Panel):
 
     @property
     def depth(self) -> int:
-        return {BYTES: 4, BFLOAT16: 2}.get(self.element, 1)
+        return {BYTES: 4, SHORTS: 2, BFLOAT16: 2}.get(self.element, 1)
 
     @property
     def step(self) -> int:
@@ -101,10 +107,14 @@ class DensePanel(Panel):
                 return codes
             exists = k.iota(run.lanes, k.index) < (run.lanes if run.count is None else run.count)
             return k.where(exists, codes ^ -128, 0)
+        if element is BFLOAT16:
+            return bfloat16_words(k, b, run)
         if b.dtype is element:
             return b.words(run)
-        terms = source.operands.terms(b, run).cast(element.compute)
-        return simd.to_bfloat16(k, terms) if element is BFLOAT16 else terms
+        terms = source.operands.terms(b, run).cast(element.word)
+        if element is SHORTS and run.count is not None:  # a zero point must not fill the padding
+            return k.where(k.iota(run.lanes, k.index) < run.count, terms, 0)
+        return terms
 
     def _lines(self, k: LLVMBuilder, source: Source, at: Value, whole: bool) -> list[Value]:
         lanes, depth = self.lanes, self.depth
@@ -147,6 +157,10 @@ class DensePanel(Panel):
         if self.element is BYTES:
             to.view(I32).store(0, sums.value)
 
+    def unpack(self, k: LLVMBuilder, to: Pointer, kind: Panel, panel: Pointer, size: Value) -> None:
+        for at in k.range(0, size, UNIT):
+            self.fill(k, to, at, kind.floats(k, panel, at, UNIT))
+
     def fill(self, k: LLVMBuilder, to: Pointer, at: Value, values: Iterator[Value]) -> None:
         """Store decoded values for the positions of K from `at`."""
         for i, value in enumerate(values):
@@ -167,6 +181,68 @@ class SplitPanel(DensePanel):
         parts = zip(*(split(k, value) for value in values), strict=True)
         for half, part in enumerate(parts):
             DensePanel(self.lanes, BFLOAT16).fill(k, to, 2 * at + 32 * half, iter(part))
+
+
+@dataclass(frozen=True)
+class ScaledPanel(DensePanel):
+    """At most `SPAN` values of K as int16, after a scale for each column."""
+
+    def size(self, depth: Index) -> Index:
+        return (2 * depth + 4) * self.lanes
+
+    def unpack(self, k: LLVMBuilder, to: Pointer, kind: Panel, panel: Pointer, size: Value) -> None:
+        lanes, extent = self.lanes, Extent(k, self.lanes)
+        held = k.array(F32, SPAN * lanes)
+        for at in k.range(0, size, UNIT):
+            for i, value in enumerate(kind.floats(k, panel, at, UNIT)):
+                held.store((at + i) * lanes, value)
+                extent.include(value, i)
+        scale = extent.scale()
+        to.view(F32).store(0, scale)
+        for at in k.range(0, size, 8):
+            codes = [
+                simd.rounded(k, held.load((at + i) * lanes, lanes), 1 / scale) for i in range(8)
+            ]
+            for i in range(0, 8, 2):
+                self.line(to, at + i).store(0, codes[i] & 0xFFFF | codes[i + 1] << 16)
+
+
+class Extent:
+    """The scale that turns up to `SPAN` values into int16 whose Euclidean norm is under 2**15.5.
+
+    By the Cauchy-Schwarz inequality, no dot product of two such vectors overflows int32.
+    """
+
+    def __init__(self, k: LLVMBuilder, lanes: int) -> None:
+        self.k, self._largest = k, k.variable(k.constant(0, I32, lanes))
+        self._squares = [k.variable(k.constant(0, F32, lanes)) for _ in range(4)]
+
+    def include(self, value: Value, turn: int) -> None:
+        k, squares = self.k, self._squares[turn % 4]
+        self._largest.value = k.max(self._largest.value, magnitude(value))
+        squares.value = k.mad(value, value, squares.value)
+
+    def scale(self, across_lanes: bool = False) -> Value:
+        k, largest = self.k, self._largest.value
+        squares = sum((each.value for each in self._squares[1:]), self._squares[0].value)
+        if across_lanes:
+            largest, squares = k.fold(k.max, largest), k.fold(Value.__add__, squares)
+        largest = k.max(largest, 1 << 27).view(F32)
+        usual = k.max(k.call("sqrt", squares) * (1 / 46000), largest * (1 / 32700))
+        squares_fit = (largest > 1e-15) & (largest < 1e15)
+        return k.where(squares_fit, usual, largest * (SPAN**0.5 / 46000))
+
+
+def magnitude(value: Value) -> Value:
+    """As an integer, so that a NaN is the largest and spreads through a scale."""
+    return value.view(I32) & 2**31 - 1
+
+
+def bfloat16_words(k: LLVMBuilder, tensor: Access, run: Run) -> Value:
+    if tensor.dtype is not BFLOAT16:
+        return simd.to_bfloat16(k, tensor.values(run).cast(F32))
+    simd.report_subnormals(k, words := tensor.words(run))
+    return words
 
 
 def split(k: LLVMBuilder, value: Value) -> tuple[Value, Value]:

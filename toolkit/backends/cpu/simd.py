@@ -9,11 +9,28 @@ import numpy as np
 from ...dtypes.scalar import BFLOAT16
 from ...kernel import F32, I8, I16, I32, U8, U16, U32, Pointer, Value
 from ...kernel.isa import Isa
-from ...kernel.llvm import LLVMBuilder, operand
+from ...kernel.llvm import LLVMBuilder, operand, spell
+
+
+def has_vnni(isa: Isa) -> bool:
+    return isa.has("avx512vnni") or isa.has("avxvnni")
 
 
 def has_byte_dots(isa: Isa) -> bool:
-    return isa.has("avx512vnni") or isa.has("avxvnni") or isa.has("dotprod")
+    return has_vnni(isa) or isa.has("dotprod")
+
+
+def widens_bytes(isa: Isa, top: int) -> bool:
+    """Whether `ByteDots` has to work in 16 bits, where unsigned bytes reach `top`."""
+    return not has_byte_dots(isa) and (top > 127 or not isa.has("ssse3"))
+
+
+def _pinned(k: LLVMBuilder, value: Value) -> Value:
+    """The same value. LLVM would regroup a chain of integer sums into a tree that spills."""
+    if not k.isa.has("ssse3"):
+        return value
+    text = f'call {spell(value.type, value.lanes)} asm sideeffect "", "=v,0"({operand(value)})'
+    return k.emit(text, value.type, value.lanes)
 
 
 class ByteDots:
@@ -24,13 +41,16 @@ class ByteDots:
 
     def __init__(self, k: LLVMBuilder, first: Value, top: int) -> None:
         self.k, self.top, self._total = k, top, first
-        self._pending: list[Value] = []
+        self._pairs: Value | None = None  # sums that are still in 16 bits
+        self._room = 0
 
     def add(self, unsigned: Value, signed: Value) -> None:
         k, total, bits = self.k, self._total, 32 * unsigned.lanes
         u, s = unsigned.view(U8), signed.view(I8)
         neon = "aarch64.neon.{}dot.v4i32.v16i8".format
-        if k.isa.has("avx512vnni") or k.isa.has("avxvnni"):
+        if widens_bytes(k.isa, self.top):
+            self.add_wide(unsigned, signed.view(I16) << 8 >> 8, signed.view(I16) >> 8)
+        elif has_vnni(k.isa):
             self._total = k.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total, total, u, s)
         elif k.isa.has("i8mm"):
             self._total = k.intrinsic(neon("us"), total, total, u, s)
@@ -38,21 +58,25 @@ class ByteDots:
             self._total = k.intrinsic(neon("s"), total, total, u ^ 128 if self.top > 127 else u, s)
             if self.top > 127:  # the bytes went in 128 too low
                 self._total += k.intrinsic(neon("s"), total, total ^ total, u & 0 | 1, s) << 7
-        elif k.isa.has("ssse3") and self.top < 128:
-            name = _x86(bits, "ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
-            self._pending.append(k.intrinsic(name, unsigned.view(I16), u, s))
-            if (len(self._pending) + 1) * 2 * self.top * 128 > 2**15:  # 16 bits would overflow
-                self.total()
         else:
-            u, s = unsigned.view(U16), signed.view(I16)
-            even = _pair_dots(k, (u & 255).view(I16), s << 8 >> 8)
-            self._total = total + even + _pair_dots(k, (u >> 8).view(I16), s >> 8)
+            name = _x86(bits, "ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
+            pairs = k.intrinsic(name, unsigned.view(I16), u, s)
+            if self._pairs is None:
+                self._pairs, self._room = pairs, 128 // self.top - 1
+            else:
+                self._pairs, self._room = _pinned(k, self._pairs + pairs), self._room - 1
+            if not self._room:
+                self.total()
+
+    def add_wide(self, unsigned: Value, even: Value, odd: Value) -> None:
+        """The same, for signed bytes that are already 16 bits wide."""
+        u = unsigned.view(U16)
+        self._total = pair_dots(self.k, pair_dots(self.k, self._total, u & 255, even), u >> 8, odd)
 
     def total(self) -> Value:
-        if self._pending:
-            pairs = sum(self._pending[1:], self._pending[0])
-            self._total += _pair_dots(self.k, pairs, self.k.constant(1, I16, pairs.lanes))
-            self._pending = []
+        if self._pairs is not None:
+            ones = self.k.constant(1, I16, self._pairs.lanes)
+            self._total, self._pairs = pair_dots(self.k, self._total, self._pairs, ones), None
         return self._total
 
 
@@ -60,12 +84,22 @@ def _x86(bits: int, *names: str) -> str:
     return "x86." + names[(128, 256, 512).index(bits)]
 
 
-def _pair_dots(k: LLVMBuilder, a: Value, b: Value) -> Value:
+def pair_dots(k: LLVMBuilder, sums: Value, a: Value, b: Value) -> Value:
+    """`sums` plus, in each 32-bit lane, the products of two pairs of int16."""
+    a, b, bits = a.view(I16), b.view(I16), 32 * sums.lanes
+    if has_vnni(k.isa):
+        return k.intrinsic(f"x86.avx512.vpdpwssd.{bits}", sums, sums, a, b)
     if k.isa.has("ssse3"):
-        name = _x86(16 * a.lanes, "sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512")
-        return k.intrinsic(name, a.view(I32), a, b)
+        name = _x86(bits, "sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512")
+        return _pinned(k, sums + k.intrinsic(name, sums, a, b))
     products = a.cast(I32) * b.cast(I32)
-    return products[0::2] + products[1::2]
+    return sums + products[0::2] + products[1::2]
+
+
+def rounded(k: LLVMBuilder, value: Value, factor: Value) -> Value:
+    """The integer nearest to a product that stays under 2**22."""
+    magic = k.constant(1.5 * 2**23, F32)  # adding it leaves the integer in the low bits
+    return k.mad(value, factor, magic).view(I32) - magic.view(I32)
 
 
 def byte_lookup(k: LLVMBuilder, table: Sequence[int], words: Value) -> Value:
@@ -77,9 +111,8 @@ def byte_lookup(k: LLVMBuilder, table: Sequence[int], words: Value) -> Value:
         name = "aarch64.neon.tbl1.v16i8"
     else:
         return k.lookup(entries, codes.cast(I32)).view(I32)
-    return k.intrinsic(name, codes, k.constant(np.resize(entries, codes.lanes), U8), codes).view(
-        I32
-    )
+    repeated = k.constant(np.resize(entries, codes.lanes), U8)
+    return k.intrinsic(name, codes, repeated, codes).view(I32)
 
 
 def to_bfloat16(k: LLVMBuilder, value: Value) -> Value:
@@ -97,9 +130,20 @@ def bfloat16_halves(pairs: Value) -> tuple[Value, Value]:
     return (pairs << 16).view(F32), (pairs.view(U32) & 0xFFFF0000).view(F32)
 
 
+def _is_subnormal(words: Value) -> Value:
+    return (words & 0x7FFF) - 1 < 0x7F
+
+
+def report_subnormals(k: LLVMBuilder, words: Value) -> None:
+    """Tell the caller of bfloat16 numbers that `bfloat16_dots` would lose."""
+    with k.when(k.any(_is_subnormal(words))):
+        k.buffer("subnormal", U8)[0] = 1
+
+
 def bfloat16_dots(k: LLVMBuilder, sums: Value, a: Value, b: Value) -> Value:
-    """`sums` plus, in each 32-bit lane, the products of two pairs of bfloat16."""
+    """`sums` plus, in each lane, the products of two pairs of bfloat16. Subnormals count as 0."""
     if not k.isa.has("avx512bf16"):
+        a, b = (k.where(_is_subnormal(x.view(U16)), 0, x.view(U16)).view(I32) for x in (a, b))
         (a0, a1), (b0, b1) = bfloat16_halves(a), bfloat16_halves(b)
         return k.mad(a0, b0, k.mad(a1, b1, sums))
     pairs = [

@@ -1,0 +1,107 @@
+"""The config that a product gets without tuning. Each choice sees the user's earlier ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ...kernel.isa import Isa
+from ...plans import Config
+from ..product import Product
+from . import schemes, simd
+from .panels import SPAN
+
+_CYCLES_PER_THREAD = 6000  # less work does not repay the hand-off
+_ROW_BLOCK_BYTES = 4 << 20
+
+
+def _family(product: Product, isa: Isa) -> str:
+    """Families that convert the weights first need enough rows to repay that."""
+    names, weights = schemes.families(product, isa), schemes.codes(product, isa)
+    top = weights.integers.top if weights and weights.integers else 255
+    rows = product.sizes[0]
+    wanted = {
+        "amx_bfloat16": rows >= (24 if "scaled_int8" in names else 8 if weights else 3),
+        "amx_split": rows >= 24,
+        "amx_int8": rows >= 4,
+        "scaled_int8": rows < 96 or not ("scaled_int16" in names and simd.widens_bytes(isa, top)),
+        "int8": rows < 3 or not ("int16" in names and simd.widens_bytes(isa, 255)),
+        "scaled_int16": rows >= 20,
+    }
+    return next(name for name in names if wanted.get(name, True))
+
+
+def _least_waste(size: int, options: Iterable[int], width: int = 1) -> int:
+    """The tile size that covers `size` soonest; a larger one does a little more per cycle."""
+    return min(options, key=lambda each: -(-size // (each * width)) * (each + 1))
+
+
+def _tile(product: Product, isa: Isa, family: str, unpack: bool) -> tuple[int, int]:
+    """Rows and panels."""
+    (m, n), roomy = product.sizes[:2], isa.registers == 32
+    if "amx" in family:
+        return 16 * (1 + (m > 16)), 1 + (n > 16)
+    if family == "scaled_int8" and not (roomy and simd.has_byte_dots(isa)):
+        rows = _least_waste(m, range(1, 5))
+        return rows, 2
+    if family == "scaled_int8" or (not unpack and schemes.codes(product, isa)):
+        rows = _least_waste(m, range(1, 7))
+        if roomy:
+            return rows, 4 if rows <= 2 else 3 if rows <= 4 else 2
+        return rows, 2 if rows <= 2 else 1
+    panels = _least_waste(n, range(1, 5 if roomy else 3), schemes.lanes(isa, family))
+    most = 6 if panels == 4 or not roomy else 8
+    return _least_waste(m, range(1, most + 1)), panels
+
+
+def _even_blocks(size: int, most: int, multiple: int) -> int:
+    """A block size of at most about `most` that leaves no short last block."""
+    blocks = max(-(-size // most), 1)
+    return max(-(-size // (blocks * multiple)), 1) * multiple
+
+
+def _element_bytes(family: str) -> int:
+    return {"8": 1, "6": 2, "4": 8}.get(family[-1], 4)
+
+
+def _threads(product: Product, isa: Isa, keeps: bool, family: str, most: int) -> int:
+    m, n, k, batches = product.sizes
+    per_cycle = 2 * isa.lanes * 4 // _element_bytes(family) * (8 if "amx" in family else 1)
+    packing = m * (n + k) // 8 + (0 if keeps else n * k // 4)
+    cycles = batches * (max(m, 3) * n * k // per_cycle + packing + 200)
+    return max(min(most, cycles // _CYCLES_PER_THREAD), 1)
+
+
+def _blocks(product: Product, isa: Isa, streams: bool, config: Config) -> Config:
+    """A chunk of columns fills half the L2 cache, and a tile's rows of it stay in L1."""
+    (m, n, k, batches), family = product.sizes, config["family"]
+    element, cache = _element_bytes(family), 32768 * isa.lanes
+    kc = _even_blocks(k, 4096 if streams else 2048 // element, 64)
+    kc = config.get("kc", SPAN if family == "scaled_int16" else kc)
+    nc = 256 if streams else min(max(cache // (min(kc, max(k, 1)) * element), 64), 512)
+    mc = min(max(_ROW_BLOCK_BYTES // max(k * element, 1), 32), 384)
+    tasks = (
+        1 if config["threads"] == 1 else -(-config["threads"] * (2 if streams else 4) // batches)
+    )
+    if m > n:
+        mc = max(min(mc, -(-m // tasks)), 4 * config["mr"])
+    mc = _even_blocks(m, mc, config["mr"])
+    column_blocks = -(-tasks // -(-m // mc))
+    nc = _even_blocks(n, min(nc, -(-n // column_blocks)), config["nr"])
+    return {"mc": mc, "nc": nc, "kc": kc}
+
+
+def configure(product: Product, isa: Isa, threads: int, keeps: bool, chosen: Config) -> Config:
+    m, family = product.sizes[0], chosen.get("family") or _family(product, isa)
+    schemes.check_choices(product, isa, family, chosen)
+    unpack = chosen.get("unpack", int(m > {"scaled_int8": 24, "float32": 6}.get(family, 0)))
+    rows, panels = _tile(product, isa, family, unpack)
+    config = {
+        "family": family,
+        "unpack": unpack,
+        "mr": rows,
+        "nr": panels * schemes.lanes(isa, family),
+    }
+    config |= {"threads": _threads(product, isa, keeps, family, threads)} | chosen
+    stored, arithmetic = schemes.arithmetic(product, isa, keeps, config)
+    streams = keeps and m <= config["mr"] and stored == arithmetic.panel
+    return config | _blocks(product, isa, streams, config) | {"prefetch": 1024 * streams} | chosen

@@ -314,8 +314,9 @@ class ScaledBytes(Family):
         assert weights.integers
         units = [self.place(row, at) for row in rows]
         for group in range(UNIT // weights.group):
-            extras = [unit[1 + group] for unit in units]
-            firsts = [k.constant(0, I32) if weights.has_offset else x.view(I32) for x in extras]
+            extras = [unit + (1 + group) for unit in units]
+            early = simd.has_byte_dots(k.isa) and not weights.has_offset  # else it holds a register
+            firsts = [x.view(I32)[0] if early else k.constant(0, I32) for x in extras]
             top = weights.integers.top
             dots = [[simd.ByteDots(k, x.spread(lanes), top) for _ in panels] for x in firsts]
             for quad in range(group * quads, (group + 1) * quads):
@@ -328,6 +329,9 @@ class ScaledBytes(Family):
             for j, panel in enumerate(panels):
                 scale, offset = weights.byte_scales(panel, at, group)
                 for i, unit in enumerate(units):
-                    total = sums[i][j].value
-                    total = total if offset is None else k.mad(offset, extras[i], total)
-                    sums[i][j].value = k.mad(dots[i][j].total().cast(F32) * scale, unit[0], total)
+                    total, whole = sums[i][j].value, dots[i][j].total()
+                    if offset is not None:
+                        total = k.mad(offset, extras[i][0], total)
+                    elif not early:
+                        whole += extras[i].view(I32)[0]
+                    sums[i][j].value = k.mad(whole.cast(F32) * scale, unit[0], total)

@@ -7,6 +7,7 @@ from .backends.cpu.runtime import set_isa, set_threads
 from .dtypes import DType, affine, dtype, dtypes
 from .errors import ToolkitError
 from .files.tensors import load, save
+from .ops.calibration import Hessian
 from .ops.cast import asarray
 from .ops.convolution import conv2d, conv3d, depthwise_conv2d, transpose_conv2d
 from .ops.elementwise import (

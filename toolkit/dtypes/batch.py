@@ -114,6 +114,9 @@ class Batch:
     def require(self, condition: Value) -> None:
         self.failed.value = self.failed.value | ~condition
 
+    def forgive(self) -> None:
+        self.failed.value = self.k.constant(False, BOOL, self.lanes)
+
     def require_room(self, number: Number, level: Value) -> None:
         """Fail where a scale or offset is beyond what `number` can store."""
         self.require(abs(level) <= abs(number.ladder).max())

@@ -163,8 +163,13 @@ class Group:
             with k.when(i >= len(table)):
                 factor.value = inverse(best.values()[0])
                 shift.value = -best.values()[1] * factor.value
-            best.offer(*self._refit(factor.value, shift.value, weight, mean, energy))
+            estimate, *line = self._refit(factor.value, shift.value, weight, mean, energy)
+            best.offer(self.judge(estimate, *line), *line)
         return best.values()
+
+    def judge(self, estimate: Value, scale: Value, offset: Value) -> Value:
+        """The error by which `ideal` ranks a candidate, given that of its least-squares fit."""
+        return estimate
 
     def _refit(
         self, factor: Value, shift: Value, weight: Value, mean: Value, energy: Value
@@ -247,23 +252,42 @@ def _covering(number: Number, level: Value) -> Value:
     return number.encode(level, short.cast(I32))
 
 
-def _store(batch: Batch, kind: str, ideals: Column, size: Value) -> Store:
-    """Settle the block's own `kind` where it has one beside the groups'."""
-    shared, each = getattr(batch.format, kind), getattr(batch.format, f"group_{kind}")
-    level = ideals.extreme() * size
-    if not (shared and each):
-        batch.require_room(shared or each, level)
-        return Store(kind if shared else f"group_{kind}", shared or each, 1 / size)
-    level /= _far_end(each)
-    batch.require_room(shared, level)
-    batch.parts[kind][0] = code = _covering(shared, level)
-    return Store(f"group_{kind}", each, shared.levels.decode(code) / size)
+def _kinds(format: Block) -> list[tuple[str, Number | None, Number | None]]:
+    """For the scale, and the offset if there is one: the block's number and the groups'."""
+    kinds = ["scale", "offset"][: 1 + bool(format.offset)]
+    return [(kind, getattr(format, kind), getattr(format, f"group_{kind}")) for kind in kinds]
+
+
+def settle_units(batch: Batch, scales: Column, offsets: Column, size: Value) -> None:
+    """Store the block's own scale and offset, where the groups have theirs beside them."""
+    for (kind, shared, each), ideals in zip(_kinds(batch.format), (scales, offsets), strict=False):
+        level, outer = ideals.extreme() * size, shared or each
+        assert outer is not None
+        if shared and each:
+            level /= _far_end(each)
+            batch.parts[kind][0] = _covering(shared, level)
+        batch.require_room(outer, level)
+
+
+def stores(batch: Batch, size: Value) -> list[Store]:
+    """Where the groups keep their scales and offsets, for values in units of `size`."""
+    found = []
+    for kind, shared, each in _kinds(batch.format):
+        unit = shared.levels.decode(batch.parts[kind][0]) if shared and each else 1
+        number = each or shared
+        assert number is not None
+        found.append(Store(f"group_{kind}" if each else kind, number, unit / size))
+    return found
+
+
+def unit_of_size(magnitude: Value) -> Value:
+    """A power of two near the largest value. In that unit, no square overflows."""
+    return magnitude.k.clip(magnitude.view(I32) & 0x7F800000, 1 << 23, 253 << 23).view(F32)
 
 
 def search(batch: Batch, effort: int) -> None:
     k, format = batch.k, batch.format
-    # Work in units of a power of two near the largest value, so that no square overflows.
-    size = k.clip(batch.values.magnitude().view(I32) & 0x7F800000, 1 << 23, 253 << 23).view(F32)
+    size = unit_of_size(batch.values.magnitude())
     per_size = 1 / size
     transform(batch.values, lambda x: x * per_size, batch.values)
 
@@ -276,13 +300,13 @@ def search(batch: Batch, effort: int) -> None:
         if weights := group(number).weights:
             _normalise(weights)
         scales[number], offsets[number] = group(number).ideal(effort)
-    stores = [_store(batch, "scale", scales, size)]
-    stores += [_store(batch, "offset", offsets, size)] if format.offset else []
+    settle_units(batch, scales, offsets, size)
+    places = stores(batch, size)
     for number in k.range(batch.groups):
-        codes = group(number).stored(stores, scales[number], offsets[number], effort)
-        for store, code in zip(stores, codes, strict=True):
-            batch.parts[store.part][number] = code
-        _assign(batch, number, group(number), per_size)
+        codes = group(number).stored(places, scales[number], offsets[number], effort)
+        for place, code in zip(places, codes, strict=True):
+            batch.parts[place.part][number] = code
+        assign(batch, number, per_size)
     batch.add_up(batch.scales(0)[0])
 
 
@@ -291,7 +315,9 @@ def _normalise(weights: Column) -> None:
     transform(weights, lambda weight: factor.k.max(weight * factor, _LEAST_WEIGHT), weights)
 
 
-def _assign(batch: Batch, number: Index, group: Group, per_size: Value) -> None:
+def assign(batch: Batch, number: Index, per_size: Value) -> None:
+    """Give a group's values their nearest codes under the stored scales."""
     scale, offset = batch.scales(number)
+    group = Group(batch.format, batch.values, None)
     level = group.level(scale * per_size, group.zero if offset is None else offset * per_size)
     batch.assign(number, lambda x: batch.format.code.encode(level(x)))

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from .. import backends, plans
-from ..backends.encode import NO_FAULT, encoding
 from ..dtypes import Affine, Block, DType, Scalar, affine
 from ..dtypes import dtype as as_dtype
-from ..dtypes.grids import GRID_FORMATS
-from ..errors import BadType, BadValue
-from ..kernel import F32, I64
-from ..layout import Layout, coalesce, contiguous
+from ..errors import BadValue
+from ..kernel import F32
 from ..tensor import Tensor
+from .calibration import Hessian, as_hessian, calibrated
+from .encoding import encode, refusal, spread
 from .scales import Statistics
-from .storage import block_rows, borrow, empty, frombuffer, to
+from .storage import borrow
 
 _CHUNK = 1 << 20
-_CLEAN = np.array([NO_FAULT], I64)
 _WHOLE = affine("int8")
 
 
@@ -44,17 +40,34 @@ def quantize(
     values, or their `percentile`; at effort 2 they minimise the error.
 
     `importance` weighs the squared error of each column. `calibration` takes sample inputs `x` of
-    the layer `x @ a.T`, and minimises the error of its output.
+    the layer `x @ a.T`, or their `Hessian`, and minimises the error of its output.
     """
     tensor, dtype = borrow(a), target(dtype, effort)
     if percentile is not None:
         _check_percentile(percentile, dtype, effort == 2 or importance is not None)
     if calibration is not None:
-        raise BadValue("calibration is not available yet")
+        if importance is not None:
+            raise BadValue("calibration already weighs the columns: give it or importance")
+        hessian = as_hessian(calibration, tensor.shape)
+        return _calibrated(tensor, dtype, effort, hessian, percentile)
     weights = None if importance is None else _weights(importance, tensor)
     if isinstance(dtype, Block):
         return encode(tensor, dtype, effort, weights if effort else None)
     return tensor.astype(fit(tensor, dtype, effort, weights if effort else None, percentile))
+
+
+def _calibrated(
+    tensor: Tensor, dtype: DType, effort: int, hessian: Hessian, percentile: float | None
+) -> Tensor:
+    if tensor.size == 0 or isinstance(dtype, Scalar) and not dtype.minifloat:
+        return quantize(tensor, dtype)
+    if isinstance(dtype, Block):
+        encode(tensor, dtype, 0)  # which names any value that cannot be stored
+    else:
+        weighs = effort > 0 and percentile is None
+        weights = _weights(hessian.costs(dtype), tensor) if weighs else None
+        dtype = fit(tensor, dtype, effort, weights, percentile)
+    return calibrated(tensor, dtype, effort, hessian)
 
 
 def target(dtype: Any, effort: Any) -> DType:
@@ -92,79 +105,6 @@ def _weights(importance: Any, tensor: Tensor) -> np.ndarray | None:
     return np.asarray(array / array.max(), F32) if array.any() else None
 
 
-def _spread(weights: np.ndarray, tensor: Tensor) -> Tensor:
-    small = to(borrow(weights), tensor.device)
-    return Tensor(small.dtype, small.layout.broadcast(tensor.shape), small.buffers, None)
-
-
-@plans.cached
-def _plan(format: Block, effort: int, *inputs: Layout) -> tuple[Layout, plans.Plan | None]:
-    source = inputs[0]
-    if format in GRID_FORMATS:
-        raise BadType(
-            f"{format} can be decoded, but not encoded; the nearest that can are q2_k, q3_k, "
-            "tq1_0 and tq2_0"
-        )
-    place = contiguous(format, source.shape, source.device)
-    if place.size == 0:
-        return place, None
-    backend = backends.module(place.device, "encode")
-    work = encoding(format, effort, coalesce(inputs), backend.lanes(place.device))
-    signature = f"{source.dtype} to {format}, effort {effort}" + ", weighted" * (len(inputs) - 1)
-    moved = source.nbytes + place.nbytes
-    problem = plans.Problem("quantize", signature, (place.size,), place.device, place.size, moved)
-    return place, plans.make(problem, lambda _: backend.plan(place.device, work), ())
-
-
-def encode(
-    tensor: Tensor, format: Block, effort: int = 1, weights: np.ndarray | None = None
-) -> Tensor:
-    """A tensor in a block format, on the same device."""
-    if weights is None:
-        place, plan = _plan(format, effort, tensor.layout)
-        return run(plan, empty(format, place), tensor, tensor.buffers)
-    spread = _spread(weights, tensor)
-    place, plan = _plan(format, effort, tensor.layout, spread.layout)
-    result = run(plan, empty(format, place), tensor, tensor.buffers + spread.buffers)
-    rows = np.broadcast_to(weights, (*weights.shape[:-1], place.shape[-1]))
-    live = rows.reshape(*rows.shape[:-1], place.shape[-1] // format.block_size, format.block_size)
-    if live.any(axis=-1).all():
-        return result
-    keep = live.any(axis=-1).repeat(format.block_bytes, axis=-1)
-    merged = np.where(keep, block_rows(result), block_rows(encode(tensor, format, effort)))
-    return frombuffer(merged, format, place.shape, device=place.device)
-
-
-def run(plan: plans.Plan | None, out: Tensor, source: Tensor, buffers: tuple[Any, ...]) -> Tensor:
-    """Launch a kernel that writes blocks, and explain its fault if it reports one."""
-    if plan is None:
-        return out
-    device = out.layout.device
-    if device in backends.HOST:
-        fault = _CLEAN.copy()
-        plans.launch(plan, (out.buffers[0], fault, *buffers))
-    else:
-        memory = backends.module(device, "memory")
-        remote = memory.upload(device, _CLEAN)
-        plans.launch(plan, (out.buffers[0], remote, *buffers))
-        fault = memory.download(device, remote, 0, _CLEAN.nbytes).view(I64)
-    if fault[0] != NO_FAULT:
-        size = out.dtype.block_size
-        *row, start = map(int, np.unravel_index(fault[0] * size, out.shape))
-        values = (source[tuple(row)] if row else source).numpy()[start : start + size]
-        worst = int(np.argmax(abs(values.astype(float))))
-        raise _refusal(out.dtype, values[worst], [*row, start + worst])
-    return out
-
-
-def _refusal(dtype: DType, value: Any, at: list[int]) -> BadValue:
-    found = f"cannot quantize to {dtype}: the value at {at} is {float(value):g}"
-    if math.isfinite(value):
-        what = "range" if isinstance(dtype, Scalar) else "scale"
-        return BadValue(f"{found}, which overflows its {what}. Rescale the tensor, or clip it")
-    return BadValue(f"{found}. Replace it first, for example with numpy.nan_to_num")
-
-
 def _first_beyond(tensor: Tensor, limit: float) -> tuple[Any, list[int]] | None:
     """The first value whose magnitude is not within the limit, and its position."""
     if tensor.ndim > 1 and tensor.size > _CHUNK:
@@ -184,13 +124,13 @@ def fit(
 ) -> DType:
     """An affine type with its scales. Any other type, once the values are known to suit it."""
     unfitted = dtype if isinstance(dtype, Affine) and dtype.scale is None else None
-    spread = None if weights is None else _spread(weights, tensor)
-    statistics = Statistics(unfitted or _WHOLE, tensor, spread)
+    stretched = None if weights is None else spread(weights, tensor)
+    statistics = Statistics(unfitted or _WHOLE, tensor, stretched)
     low, high = statistics.measure("bounds")
     limit = dtype.max if isinstance(dtype, Scalar) else float(np.finfo(F32).max)
     suspect = not (np.maximum(-low, high) <= limit).all()
     if suspect and (found := _first_beyond(tensor, limit)):
-        raise _refusal(dtype, *found)
+        raise refusal(dtype, *found)
     if unfitted is None:
         return dtype
     if percentile is not None and tensor.size:

@@ -12,6 +12,7 @@ from .dtypes import Affine, Block, DType, dtypes
 from .errors import BadValue
 
 Shape: TypeAlias = tuple[int, ...]
+MAX_AXES, MAX_SIZE = 64, 2**56  # numpy's limit; and what keeps bit positions within int64
 
 
 class Axis(NamedTuple):
@@ -31,6 +32,12 @@ class Layout:
     axes: tuple[Axis, ...]
     offset: int
     device: str
+
+    def __post_init__(self) -> None:
+        if len(self.axes) > MAX_AXES:
+            raise BadValue(f"a tensor has at most {MAX_AXES} axes; got {len(self.axes)}")
+        if math.prod(filter(None, self.shape)) > MAX_SIZE:
+            raise BadValue(f"shape {self.shape} is too large: the limit is 2**56 values")
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -52,6 +59,11 @@ class Layout:
     def is_contiguous(self) -> bool:
         pairs = zip(self.axes, row_major(self.shape), strict=True)
         return self.size == 0 or all(axis.size == 1 or axis.stride == s for axis, s in pairs)
+
+    @functools.cached_property
+    def repeats(self) -> bool:
+        """Whether it is broadcast along some axis."""
+        return self.size > 0 and any(axis.stride == 0 and axis.size > 1 for axis in self.axes)
 
     def with_axes(self, axes: Iterable[Axis]) -> Layout:
         return layout(self.dtype, tuple(axes), self.offset, self.device)

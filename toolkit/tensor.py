@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .dtypes import DType
-from .errors import BadType
+from .errors import BadType, BadValue
 from .layout import Layout, Shape
 
 
@@ -37,6 +37,7 @@ class Tensor:
     transpose: ClassVar[Callable[..., Tensor]]
     T: Tensor
     __getitem__: ClassVar[Callable[..., Tensor]]
+    __setitem__: ClassVar[Callable[..., None]]
 
     @property
     def shape(self) -> Shape:
@@ -70,11 +71,19 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)
 
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
     def item(self) -> Any:
+        if self.size != 1:
+            raise BadValue(
+                f"a tensor of shape {self.shape} is neither one number nor one truth value; "
+                "index it, or use np.any or np.all"
+            )
         return self.numpy().item()
 
     def __bool__(self) -> bool:
-        return bool(self.numpy())
+        return bool(self.item())
 
     def __float__(self) -> float:
         return float(self.item())

@@ -109,6 +109,9 @@ class Access:
             return codes.load(self.data, self.index(run.at), 1, run.count).spread(run.lanes)
         if stride == 1 and self.form.aligned:
             return codes.load(self.data, self.index(run.at), run.lanes, run.count)
+        if run.count is None and not codes.is_packed:
+            first, step = self.index(run.at), self._stride("stride", run.axis)
+            return self.k.join([codes.load(self.data, first + step * i) for i in range(run.lanes)])
         return codes.load(self.data, self.index(self._spread(run)), run.lanes, run.count)
 
     def scales(self, run: Run) -> tuple[Value, Value | None]:

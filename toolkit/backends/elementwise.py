@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..dtypes import Affine, Block
@@ -103,8 +105,10 @@ class Work(NamedTuple):
         places = list(self.places.values())
         leader = next((p for p in places if isinstance(p.dtype, Block)), self.output)
 
-        def distance(axis: int) -> tuple[bool, int]:
-            return leader.axes[axis].stride != 1, abs(self.output.axes[axis].stride)
+        def distance(axis: int) -> tuple[bool, bool, int]:
+            """An axis that some operand runs along comes next, so that tiles can serve both."""
+            sparse = all(place.axes[axis].stride != 1 or place.repeats for place in places)
+            return leader.axes[axis].stride != 1, sparse, abs(self.output.axes[axis].stride)
 
         order = sorted(range(len(self.shape)), key=distance, reverse=True)
         places = coalesce([place.with_axes(place.axes[i] for i in order) for place in places])
@@ -137,10 +141,18 @@ def write_step(
     step: Step,
     runs: Sequence[Run],
     number: Callable[[str, Type], Value],
+    special: Mapping[str, Access] | None = None,
     adjacent: bool = False,
 ) -> None:
-    """Compute some runs. If they are `adjacent`, they follow each other over whole blocks."""
-    out = Access(k, "out", step.output)
+    """Compute some runs. If they are `adjacent`, they follow each other over whole blocks.
+
+    `special` holds the tensors that a device has its own way to read or write.
+    """
+
+    def tensor(name: str, form: Form) -> Access:
+        return (special or {}).get(name) or Access(k, name, form)
+
+    out = tensor("out", step.output)
     columns: list[list[Any]] = []
     for i, (form, scalar) in enumerate(zip(step.inputs, step.types.inputs, strict=True)):
         if form is None:
@@ -149,9 +161,9 @@ def write_step(
         elif i in step.formula.tables:
             columns.append([k.buffer(f"x{i}", scalar.compute)] * len(runs))
         elif step.copies:
-            columns.append([Access(k, "x0", form).words(run) for run in runs])
+            columns.append([tensor("x0", form).words(run) for run in runs])
         else:
-            columns.append(_decode(Access(k, f"x{i}", form), runs, adjacent))
+            columns.append(_decode(tensor(f"x{i}", form), runs, adjacent))
     results = []
     for run, *values in zip(runs, *columns, strict=True):
         value = step.formula.apply(*values, types=step.types).spread(run.lanes)
@@ -165,15 +177,5 @@ def write_step(
     for run, words, _ in results:
         out.write_words(run, words)
     if step.checked:
-        _report(k, [(run, failed) for run, _, failed in results])
-
-
-def _report(k: Builder, failures: Sequence[tuple[Run, Value]]) -> None:
-    found = None
-    for run, failed in failures:
-        if run.count is not None:
-            failed &= k.iota(run.lanes) < k.min(run.count, run.lanes).cast(I32)
-        found = failed if found is None else found | failed
-    assert found is not None
-    with k.when(k.any(found)):
-        k.buffer("failed", I32)[0] = 1
+        with k.when(k.any(functools.reduce(operator.or_, (failed for *_, failed in results)))):
+            k.buffer("failed", I32)[0] = 1

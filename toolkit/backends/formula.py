@@ -14,7 +14,7 @@ from ..dtypes import DType, Scalar
 from ..dtypes import dtype as as_dtype
 from ..dtypes.promotion import holds, promote
 from ..dtypes.scalar import FLOAT16, FLOAT32, FLOAT64, SCALARS
-from ..errors import BadType, BadValue
+from ..errors import BadType, Overflow
 from ..kernel import BOOL, U8, Pointer, Value
 from .operations import OPERATIONS
 
@@ -131,10 +131,16 @@ IDENTITY = Formula("cast", 1, ())
 
 
 def number(value: Number, scalar: Scalar) -> np.ndarray:
-    """A Python number as an operand of that type."""
-    if scalar.is_integer and not scalar.min <= value <= scalar.max:
-        raise BadValue(f"{value} does not fit {scalar}; ask for a wider type with dtype=")
-    array = np.array(float(value) if scalar.kind == "f" else value, scalar.numpy)
+    """A Python number as an operand of that type. Past a float's range, it is infinite."""
+    if scalar.min <= value <= scalar.max:
+        array = np.array(float(value) if scalar.kind == "f" else value, scalar.numpy)
+    elif scalar.kind == "b":
+        array = np.array(True)
+    elif scalar.is_integer or isinstance(value, int) and abs(value) > FLOAT64.max:
+        raise Overflow(f"{value} does not fit {scalar}; ask for a wider type with dtype=")
+    else:
+        with np.errstate(over="ignore"):
+            array = np.array(float(value), scalar.numpy)
     return array.astype(scalar.compute) if scalar.minifloat else array
 
 

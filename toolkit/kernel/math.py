@@ -107,20 +107,22 @@ def _split_exp(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     return k.mad(r * r, _exp_series(r), r), n
 
 
-def _two_to(n: Value) -> Value:
-    """For a whole `n` from -126 to 127."""
-    return ((n + (_ROUNDER + 127)).view(U32) << 23).view(F32)
+def _two_to(n: Value, plus: int = 0) -> Value:
+    """For a whole exponent from -126 to 127."""
+    return ((n + (_ROUNDER + 127 + plus)).view(U32) << 23).view(F32)
 
 
-def _scaled(x: Value, n: Value) -> Value:
-    """`x * 2**n`, rounded once, for a whole `n` from -200 to 200."""
+def _scaled(x: Value, n: Value, shrinks: bool = False) -> Value:
+    """`x * 2**n`, rounded once, for a whole `n` from -180 to 180; to 0 if it `shrinks`."""
     k = x.k
     if isinstance(k, LLVMBuilder) and k.isa.has("avx512f") and x.lanes % 16 == 0:
         name, parts = "x86.avx512.mask.scalef.ps.512", range(0, x.lanes, 16)
         pairs = [(x[at : at + 16], n[at : at + 16]) for at in parts]
         return k.join([k.intrinsic(name, a, a, b, a, "i16 -1", "i32 4") for a, b in pairs])
-    half = k.mad(n, 0.5, _ROUNDER) - _ROUNDER
-    return x * _two_to(half) * _two_to(n - half)
+    if shrinks:
+        return x * _two_to(n, 64) * 2.0**-64
+    both = (n + (_ROUNDER + 2 * 127)).view(U32)
+    return x * (both >> 1 << 23).view(F32) * (both - (both >> 1) << 23).view(F32)
 
 
 def exp(x: Value) -> Value:
@@ -128,6 +130,14 @@ def exp(x: Value) -> Value:
         return x.k.call("exp", x)
     p, n = _split_exp(bounded(x, -110, 90))
     return _scaled(p + 1, n)
+
+
+def _decay(x: Value) -> Value:
+    """`exp(-abs(x))`."""
+    if x.type == F64:
+        return exp(-abs(x))
+    p, n = _split_exp(x.k.max(-110, -abs(x)))
+    return _scaled(p + 1, n, shrinks=True)
 
 
 def _expm1(x: Value) -> Value:
@@ -251,7 +261,7 @@ def tanh(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    small = exp(-abs(x))
+    small = _decay(x)
     return x.k.where(x < 0, small, 1) / (small + 1)
 
 
@@ -261,11 +271,12 @@ def silu(x: Value) -> Value:
         return k.max(-800, x) * sigmoid(x)
     below = k.max(-120, -abs(x))
     p, n = _split_exp(below)
-    return k.where(x < 0, _scaled(k.mad(below, p, below), n), x) / (_scaled(p + 1, n) + 1)
+    tail, small = (_scaled(each, n, shrinks=True) for each in (k.mad(below, p, below), p + 1))
+    return k.where(x < 0, tail, x) / (small + 1)
 
 
 def softplus(x: Value) -> Value:
-    return x.k.max(0, x) + _log1p(exp(-abs(x)))
+    return x.k.max(0, x) + _log1p(_decay(x))
 
 
 def elu(x: Value, alpha: Value) -> Value:
@@ -280,5 +291,5 @@ def gelu(x: Value) -> Value:
     p, n = _split_exp(*_product(t * -0.5, t))
     ratio = t / (t + 0.75)
     flat = k.mad(ratio, 0.4375, ratio * _normal_tail((t - 3) / (t + 3)))
-    tail = _scaled(k.mad(flat, p, flat), n)
+    tail = _scaled(k.mad(flat, p, flat), n, shrinks=True)
     return k.where(x < 0, -tail, x - tail)

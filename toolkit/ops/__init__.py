@@ -14,6 +14,7 @@ _METHODS = {
     "transpose": views.transpose,
     "T": property(views.transposed),
     "__getitem__": views.index,
+    "__setitem__": cast.assign,
     "__matmul__": matmul.matmul,
     "__rmatmul__": matmul.reflected,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,7 +11,7 @@ import numpy as np
 from .. import plans
 from ..backends import HOST
 from ..backends.conversion import Cast
-from ..backends.formula import Formula, infer, number
+from ..backends.formula import IDENTITY, Formula, infer, number
 from ..backends.reference.elementwise import missing
 from ..dtypes import Affine, Block, DType, Scalar
 from ..dtypes import dtype as as_dtype
@@ -20,11 +21,13 @@ from ..layout import Layout, Shape, contiguous
 from ..tensor import Tensor
 from . import outputs
 from .calls import PLAIN, Call, Places, extent, fails, kinds, prepare
-from .storage import borrow, scale_buffers, to
+from .encoding import encode
+from .storage import borrow, copied, scale_buffers, to
 from .trace import Traced, extend
 
 Config: TypeAlias = Mapping[str, Any] | None
 _NUMBERS = (float, int, bool)
+_READY = (Tensor, *_NUMBERS)
 
 
 def apply(
@@ -56,7 +59,7 @@ def apply(
     if dtype is not None and type(dtype) is not Scalar:
         target = dtype = as_dtype(dtype)
         if isinstance(dtype, Block):
-            return encode(apply(formula, values, FLOAT32, None, config, cast), dtype)
+            return _blocks(formula, values, dtype, config)
         if isinstance(dtype, Affine):
             target, scales = _affine_output(dtype, *extent(places))
     call = prepare(formula, places, target, cast, () if config is None else plans.choices(config))
@@ -73,16 +76,22 @@ def apply(
     return Tensor(dtype or place.dtype, place, data, {})
 
 
-def encode(tensor: Tensor, dtype: Block) -> Tensor:
-    from . import quantize  # which builds on casts
-
-    return quantize.encode(tensor, dtype)
+def _blocks(formula: Formula, values: Sequence[Any], dtype: Block, config: Config) -> Tensor:
+    source = values[0]
+    if formula is not IDENTITY or type(source) is not Tensor:
+        source = apply(formula, values, FLOAT32, None, config)
+    elif source.dtype == dtype and source.layout.axes[-1].stride == 1:
+        return copied(source, source.device)
+    return encode(source, dtype)
 
 
 def _tensors(values: Sequence[Any], out: Any) -> list[Any]:
     """Arrays and lists join the tensors on their device."""
-    device = next((each.device for each in (*values, out) if isinstance(each, Tensor)), "cpu")
-    return [v if type(v) in (Tensor, *_NUMBERS) else to(borrow(v), device) for v in values]
+    device = "cpu"
+    for each in (out, *values):
+        if type(each) is Tensor:
+            device = each.layout.device
+    return [v if type(v) in _READY else to(borrow(v), device) for v in values]
 
 
 def _affine_output(dtype: Affine, shape: Shape, device: str) -> tuple[Layout, tuple[Any, ...]]:
@@ -112,44 +121,62 @@ def _unrepresentable(formula: Formula, values: Sequence[Any], dtype: DType, cast
     )
 
 
+@functools.lru_cache(maxsize=2048)
+def _check_result(formula: Formula, places: Places, out: Layout, typed: bool) -> tuple[Shape, str]:
+    """The operands' extent, if their result suits `out`."""
+    shape, device = extent(places)
+    pairs = zip(shape[::-1], out.shape[::-1], strict=False)
+    if len(shape) > len(out.shape) or any(size not in (1, room) for size, room in pairs):
+        raise BadValue(f"the result has shape {shape}, but `out` has {out.shape}")
+    whole = not typed and out.dtype.compute.kind != "f"
+    if whole and (result := infer(formula, kinds(places)).result).kind == "f":
+        raise BadType(
+            f"`out` holds {out.dtype} and would lose the fractions of a {result} result; "
+            f"pass dtype='{out.dtype}' too if that is meant"
+        )
+    return shape, device
+
+
+def _borrow_out(out: Any) -> Tensor:
+    if not isinstance(out, np.ndarray):
+        raise BadType(f"`out` is a tensor or a numpy array; got a {type(out).__name__}")
+    if not out.flags.writeable:
+        raise BadValue("`out` is a read-only array; pass a copy")
+    return borrow(out)
+
+
 def _fill(
     formula: Formula, values: Sequence[Any], dtype: Any, out: Any, config: Config, cast: Cast,
     places: Places, buffers: tuple[Any, ...],
 ) -> Any:  # fmt: skip
     """Write the result into `out`: through a new tensor if that could go wrong half way."""
-    if not isinstance(out, Tensor | np.ndarray):
-        raise BadType(f"`out` is a tensor or a numpy array; got a {type(out).__name__}")
-    if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise BadValue("`out` is a read-only array; pass a copy")
-    (shape, device), target = extent(places), borrow(out)
-    if shape != target.shape:
-        raise BadValue(f"the result has shape {shape}, but `out` has {target.shape}")
-    if dtype is not None and as_dtype(dtype) != target.dtype:
+    target = out if type(out) is Tensor else _borrow_out(out)
+    shape, device = _check_result(formula, places, target.layout, dtype is not None)
+    if dtype is not None and dtype is not target.dtype and as_dtype(dtype) != target.dtype:
         raise BadType(f"dtype is {dtype}, but `out` holds {target.dtype}; leave one of them out")
-    whole = dtype is None and target.dtype.compute.kind != "f"
-    if whole and (result := infer(formula, kinds(places)).result).kind == "f":
-        raise BadType(
-            f"`out` holds {target.dtype} and would lose the fractions of a {result} result; "
-            f"pass dtype='{target.dtype}' too if that is meant"
-        )
+    if target is out and device != target.layout.device and Tensor in map(type, values):
+        extent((*places, target.layout))  # refuses another device
+    if shape != target.layout.shape:
+        exact = target.dtype if isinstance(target.dtype, Scalar) else FLOAT32
+        small = to(apply(formula, values, exact, None, config, cast), target.device)
+        wide = Tensor(exact, small.layout.broadcast(target.shape), small.buffers, None)
+        return apply(IDENTITY, (wide,), target.dtype, out)
     if target is not out:
-        if device not in HOST or not np.may_share_memory(target.buffers[0], out):
+        data = target.buffers[0]
+        if device not in HOST or data is not out and not np.may_share_memory(data, out):
             out[...] = apply(formula, values, target.dtype, None, config, cast).numpy()
             return out
         target = to(target, device)
-    elif any(isinstance(place, Layout) for place in places):
-        extent((*places, target.layout))  # refuses another device
     outputs.check_writable(target)
     call = None
-    if target.dtype.block_size == 1 and not any(
-        type(value) is Tensor and outputs.disturbs(target, value) for value in values
-    ):
+    if target.dtype.block_size == 1 and not outputs.disturbs(target, values):
         call = prepare(formula, places, target.layout, cast, plans.choices(config))
     if call is None or call.checked:
         new = apply(formula, values, target.dtype, None, config, cast)
         outputs.copy_codes(to(new, target.device), target)
     else:
-        plans.launch(call.plan, _with_numbers(call, buffers) + target.buffers)
+        buffers = _with_numbers(call, buffers) if call.numbers else buffers
+        plans.launch(call.plan, buffers + target.buffers)
     if target.packed:
         target.packed.clear()
     return out

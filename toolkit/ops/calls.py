@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -40,13 +41,14 @@ def extent(places: Places) -> tuple[Shape, str]:
         raise BadValue(
             f"the operands are on {first!r} and {others[0]!r}; move one with .to({others[0]!r})"
         )
-    try:
-        return np.broadcast_shapes(*(place.shape for place in layouts)), first
-    except ValueError:
+    columns = itertools.zip_longest(*(place.shape[::-1] for place in layouts), fillvalue=1)
+    sizes = [set(column) - {1} or {1} for column in columns]
+    if any(len(each) > 1 for each in sizes):
         shapes = " and ".join(str(place.shape) for place in layouts)
         raise BadValue(
             f"shapes {shapes} do not broadcast: from the last axis on, sizes must be equal or 1"
-        ) from None
+        )
+    return tuple(each.pop() for each in reversed(sizes)), first
 
 
 def kinds(places: Places) -> tuple[DType | type, ...]:

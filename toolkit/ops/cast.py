@@ -14,12 +14,15 @@ from ..backends.reference import storage as host
 from ..dtypes import Block, Scalar
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT32
-from ..errors import BadValue
+from ..errors import BadIndex, BadValue
 from ..kernel.math import ROUNDINGS
 from ..tensor import Tensor
-from .apply import Config, apply, encode
+from . import views
+from .apply import Config, apply
 from .calls import PLAIN, prepare
 from .storage import borrow, copied, on_host, to
+
+_WORTH_A_KERNEL = 1 << 18  # numpy copies on one thread, and transposes slowly
 
 
 def numpy(tensor: Tensor) -> np.ndarray:
@@ -58,10 +61,6 @@ def astype(
     dtype, cast = as_dtype(dtype), PLAIN
     if rounding is not None or saturate:
         cast = _cast(dtype, rounding, bool(saturate))
-    if type(dtype) is Block:
-        if tensor.dtype == dtype and tensor.layout.axes[-1].stride == 1:
-            return copied(tensor, tensor.device)
-        return encode(apply(IDENTITY, (tensor,), FLOAT32, None, config), dtype)
     return apply(IDENTITY, (tensor,), dtype, None, config, cast)
 
 
@@ -80,6 +79,17 @@ def convert_into(source: Tensor, out: Any) -> None:
     apply(IDENTITY, (source,), getattr(out, "dtype", None), out)
 
 
+def assign(tensor: Tensor, key: Any, value: Any) -> None:
+    """`tensor[key] = value`. The value broadcasts, and converts as `astype` would convert it."""
+    if views.picks_rows(key):
+        raise BadIndex("assignment takes integers and slices; for a mask, use tk.where(..., out=)")
+    view = views.index(tensor, key)
+    if not isinstance(value, Tensor):
+        scalar = view.dtype if isinstance(view.dtype, Scalar) else None
+        value = asarray(value, scalar, device=view.device)
+    convert_into(value, view)
+
+
 def asarray(a: Any, dtype: Any = None, *, device: str | None = None, copy: bool = True) -> Tensor:
     """A tensor from an array, a list, a number or a tensor.
 
@@ -89,7 +99,12 @@ def asarray(a: Any, dtype: Any = None, *, device: str | None = None, copy: bool 
     source = borrow(a)
     device = backends.resolve(source.device if device is None else device)
     if dtype is None or as_dtype(dtype) == source.dtype:
-        return copied(source, device) if copy else to(source, device)
+        if not copy:
+            return to(source, device)
+        plain = isinstance(source.dtype, Scalar) and not source.dtype.is_packed
+        if plain and source.size >= _WORTH_A_KERNEL and source.device == device == "cpu":
+            return astype(source, source.dtype)
+        return copied(source, device)
     if not copy:
         raise BadValue(f"converting {source.dtype} to {dtype} makes a copy; use copy=True")
     if not isinstance(a, Tensor | np.ndarray | np.generic):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -56,18 +57,25 @@ def packed(unpacked: Any, place: Layout) -> Any:
 
 
 def check_writable(out: Tensor) -> None:
-    if out.device in HOST and not out.buffers[0].flags.writeable:
+    if out.layout.device in HOST and not out.buffers[0].flags.writeable:
         raise BadValue("`out` lies in read-only memory; pass a copy, such as tk.asarray(out)")
-    if any(axis.stride == 0 and axis.size > 1 for axis in out.layout.axes) and out.size:
+    if out.layout.repeats:
         raise BadValue("`out` is a broadcast view, whose elements share memory; pass a copy")
 
 
-def disturbs(out: Tensor, operand: Tensor) -> bool:
-    """Whether writing an element of `out` could change another element of the operand."""
-    ours, theirs = out.buffers[0], operand.buffers[0]
-    if ours is theirs:
-        return operand.layout is not out.layout
-    return out.device in HOST and np.may_share_memory(ours, theirs)
+def disturbs(out: Tensor, operands: Sequence[Any]) -> bool:
+    """Whether writing an element of `out` could change another element of an operand."""
+    ours = out.buffers[0]
+    for operand in operands:
+        if type(operand) is not Tensor:
+            continue
+        theirs, borrowed = operand.buffers[0], out.packed is None or operand.packed is None
+        if ours is theirs:
+            if operand.layout is not out.layout:
+                return True
+        elif borrowed and out.layout.device in HOST and np.may_share_memory(ours, theirs):
+            return True
+    return False
 
 
 def _as(dtype: DType, place: Layout) -> Layout:

@@ -60,9 +60,7 @@ def _numbers(value: Any) -> np.ndarray:
         array = np.asarray(value)
     except ValueError as error:
         raise BadValue(f"cannot make a tensor of that {type(value).__name__}: {error}") from None
-    if array.dtype.name in ("int4", "uint4"):
-        return array
-    if array.dtype.isnative and array.flags.aligned:
+    if array.itemsize == 1 or array.dtype.isnative and array.flags.aligned:
         return array
     return array.astype(array.dtype.newbyteorder("="))
 
@@ -85,9 +83,11 @@ def borrow(value: Any) -> Tensor:
         codes = array.astype(scalar.numpy).view(storage(scalar).code)
         packed = host.pack(storage(scalar), codes)
         return Tensor(scalar, contiguous(scalar, array.shape, "cpu"), (packed,), {})
-    if array.flags.f_contiguous and not array.flags.c_contiguous:
+    if array.flags.c_contiguous:
+        return Tensor(scalar, place, (array,), None)
+    if array.flags.f_contiguous:
         array = array.T
-    elif not array.flags.c_contiguous:
+    else:
         rising = array[tuple(slice(None, None, -1 if s < 0 else 1) for s in array.strides)]
         span = sum((axis.size - 1) * abs(axis.stride) for axis in place.axes) + 1
         words = rising.view(f"u{array.itemsize}")

@@ -36,7 +36,7 @@ class Traced:
             "operators and the toolkit's own functions, such as tk.exp and tk.where"
         )
 
-    __float__ = __int__ = __index__ = __array__ = __getitem__ = __len__ = _refuse
+    __float__ = __int__ = __index__ = __array__ = __getitem__ = __len__ = astype = _refuse
 
 
 def _slot(tape: list[Any], value: Any) -> int:

@@ -89,6 +89,8 @@ def _expand(key: Any, shape: Shape) -> list[range | int | None]:
         raise BadIndex(f"too many indices for shape {shape}")
     at = dots[0] if dots else len(parts)
     parts[at : at + 1] = [slice(None)] * missing
+    if any(isinstance(part, bool) for part in parts):
+        raise BadIndex(f"True and False are no positions; got {key!r}")
     sizes = iter(shape)
     try:
         return [None if part is None else range(next(sizes))[part] for part in parts]
@@ -96,9 +98,13 @@ def _expand(key: Any, shape: Shape) -> list[range | int | None]:
         raise BadIndex(f"cannot index shape {shape} with {key!r}: {error}") from None
 
 
+def picks_rows(key: Any) -> bool:
+    return isinstance(key, list | np.ndarray | Tensor) and np.ndim(key) > 0
+
+
 def index(tensor: Tensor, key: Any) -> Tensor:
     """A view by integers and slices; or a copy of the rows that a list or a mask picks."""
-    if isinstance(key, list | np.ndarray | Tensor) and np.ndim(key):
+    if picks_rows(key):
         return _rows(tensor, np.asarray(key))
     picks = _expand(key, tensor.shape)
     axes, offset, shape, strides = iter(tensor.layout.axes), tensor.layout.offset, [], []

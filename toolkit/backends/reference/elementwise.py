@@ -9,6 +9,7 @@ import numpy as np
 
 from ... import plans
 from ...dtypes import Affine, Scalar
+from ...errors import OutOfMemory
 from ...kernel import F32, F64, I32, U32
 from .. import access
 from ..conversion import Cast, has_nan
@@ -74,8 +75,14 @@ class _Plan(plans.Plan):
     def __init__(self, work: Work) -> None:
         self.work, self.config, self.space = work, {}, {}
 
-    @np.errstate(all="ignore")
     def run(self, buffers: tuple[Any, ...]) -> None:
+        try:
+            self._evaluate(buffers)
+        except MemoryError as error:
+            raise OutOfMemory(f"{error}. The 'cpu' device needs no temporaries") from None
+
+    @np.errstate(all="ignore")
+    def _evaluate(self, buffers: tuple[Any, ...]) -> None:
         work, remaining, arrays = self.work, iter(buffers), []
         for i, place in enumerate(work.inputs):
             if place is None or i in work.formula.tables:
@@ -83,7 +90,11 @@ class _Plan(plans.Plan):
                 arrays.append(own if place is None else own.view(I32))
             else:
                 count = len(access.buffers("", place.dtype))
-                values = storage.values(place, list(itertools.islice(remaining, count)))
+                once = place.with_axes(
+                    a if a.stride or a.scale_stride else a._replace(size=min(a.size, 1))
+                    for a in place.axes
+                )
+                values = storage.values(once, list(itertools.islice(remaining, count)))
                 arrays.append(values if work.copies else values.astype(place.dtype.compute))
         x = np.atleast_1d(work.formula.evaluate(*arrays, types=work.types))
         out, scalar = work.output, access.storage(work.output.dtype)

@@ -2,9 +2,13 @@
 
 # ruff: noqa: F401
 
+import importlib as _importlib
+from typing import Any as _Any
+
+from . import plans as _plans
 from .backends import devices
 from .backends.cpu.runtime import set_isa, set_threads
-from .dtypes import DType, affine, dtype, dtypes
+from .dtypes import DType, affine, block_format, dtype, dtypes
 from .errors import ToolkitError
 from .files.tensors import load, save
 from .ops.calibration import Hessian
@@ -77,5 +81,32 @@ from .ops.elementwise import (
 from .ops.integer import rescale, table
 from .ops.matmul import fully_connected, matmul
 from .ops.quantize import quantize
+from .ops.reshape import reshape_lhs, reshape_rhs
 from .ops.storage import frombuffer
 from .tensor import Tensor
+from .tuning import tuned as _tuned
+
+_plans.sources.append(_tuned.configs)
+
+# These load on first use. Each name is in the module given, or is that module itself.
+_LAZY = {
+    "OpenCLKernel": "tuning.opencl_kernel",
+    "bench": "tuning.timing",
+    "compare": "tuning.accuracy",
+    "models": "models",
+    "parameters": "tuning.timing",
+    "source": "tuning.timing",
+    "sweep": "tuning.sweep",
+}
+
+
+def __getattr__(name: str) -> _Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
+    module = _importlib.import_module(f".{_LAZY[name]}", __name__)
+    globals()[name] = value = getattr(module, name, module)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

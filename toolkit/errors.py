@@ -25,6 +25,10 @@ class DeviceError(ToolkitError, RuntimeError):
     """A device is missing, or could not run a kernel."""
 
 
+class BuildError(DeviceError):
+    """A kernel's source does not compile."""
+
+
 class BadKey(ToolkitError, KeyError):
     """A file or a model has no tensor of that name."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
-from .errors import BadConfig
+from .errors import BadConfig, DeviceError
 
 Config: TypeAlias = dict[str, Any]
 Space: TypeAlias = dict[str, Sequence[Any]]
@@ -33,6 +33,7 @@ class Plan:
     problem: Problem
     config: Config
     space: Space
+    untuned: Callable[[], Plan] | None = None  # builds the default, in a plan with a tuned config
 
     def run(self, buffers: tuple[Any, ...]) -> None:
         raise NotImplementedError
@@ -42,6 +43,8 @@ class Plan:
         raise NotImplementedError
 
 
+_DEFAULTS: Choices = (("", ""),)  # `config={}`, which also passes over what was tuned
+sources: list[Callable[[Problem], Iterable[Config]]] = []  # of tuned configs, the best first
 _caches: list[Any] = []
 _recordings: list[tuple[int, list[Plan]]] = []
 
@@ -68,7 +71,7 @@ def choices(config: Mapping[str, Any] | None) -> Choices:
     for name, value in plain.items():
         if not isinstance(value, int | str):
             raise BadConfig(f"config[{name!r}] must be an integer or a name; got {value!r}")
-    return tuple(plain.items())
+    return tuple(plain.items()) or _DEFAULTS
 
 
 def check(config: Config, allowed: Mapping[str, Sequence[Any]]) -> None:
@@ -86,8 +89,13 @@ def check(config: Config, allowed: Mapping[str, Sequence[Any]]) -> None:
 
 
 def make(problem: Problem, build: Callable[[Config], Plan], chosen: Choices) -> Plan:
-    """Build the plan with the user's choices; the backend's defaults fill in the rest."""
-    plan = build(dict(chosen))
+    """Build the plan with the user's choices, or else tuned ones; defaults fill in the rest."""
+    for config in () if chosen else (each for source in sources for each in source(problem)):
+        with suppress(BadConfig, DeviceError):
+            plan = build(dict(config))
+            plan.problem, plan.untuned = problem, lambda: make(problem, build, _DEFAULTS)
+            return plan
+    plan = build({} if chosen == _DEFAULTS else dict(chosen))
     plan.problem = problem
     return plan
 
@@ -97,7 +105,16 @@ def launch(plan: Plan, buffers: tuple[Any, ...]) -> None:
         for thread, plans in _recordings:
             if thread == threading.get_ident():
                 plans.append(plan)
-    plan.run(buffers)
+    try:
+        plan.run(buffers)
+    except BadConfig:  # some limits show only with the operands in hand
+        if plan.untuned is None:
+            raise
+        default, plan.untuned = plan.untuned(), None
+        default.run(buffers)
+        vars(plan).update(
+            run=default.run, source=default.source, config=default.config, space=default.space
+        )
 
 
 @contextmanager

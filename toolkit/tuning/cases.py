@@ -1,0 +1,365 @@
+"""From a point of a space to a trial: the operands, their right result, and the call's options."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import math
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from .. import plans
+from ..backends.cpu import runtime
+from ..dtypes import Affine, DType, Scalar
+from ..dtypes import dtype as as_dtype
+from ..errors import BadConfig, BadType, BadValue
+from ..ops.cast import asarray
+from ..ops.product_types import is_float
+from ..ops.quantize import quantize
+from ..ops.storage import as_shape, borrow
+from ..tensor import Tensor
+from . import tuned
+from .checks import Expected, rms
+from .operands import Operand, is_data
+from .space import Point
+from .subject import Subject, names
+from .timing import main_plan
+
+_PREPARING = {"shape", "format", "input_dtype", "device"}  # these change the operands
+_PRODUCTS = ("matmul", "fully_connected")
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+class Trial(NamedTuple):
+    """What differs between the calls on one case."""
+
+    keywords: dict[str, Any]
+    threads: int | None
+    isa: str | None
+
+
+@dataclass
+class Case:
+    """All that a worker needs. Arguments are keyed by position or by name."""
+
+    function: Any
+    arguments: dict[int | str, Any]
+    outputs: tuple[int | str, ...]
+    updates: tuple[int | str, ...]
+    expected: list[Expected] | None
+    unconverted: list[Expected] | None  # the result before `format` or `input_dtype` lost bits
+    tolerance: float | None
+    depth: int | None  # the length of the sums, where the toolkit knows it
+    device: str
+    flops: float | None
+    label: str
+    key: str = ""
+
+    @property
+    def views(self) -> list[Any]:
+        """The positional arguments, read-only and on the host."""
+        given = (value for name, value in self.arguments.items() if isinstance(name, int))
+        return [x.over(x.raw, "cpu") if isinstance(x, Operand) else x for x in given]
+
+    @functools.cached_property
+    def pickled(self) -> bytes:
+        try:
+            return cloudpickle.dumps(self)
+        except (pickle.PicklingError, TypeError, ValueError) as error:
+            raise BadType(
+                f"the call cannot be sent to a worker ({error}); isolate=False runs it here"
+            ) from error
+
+
+def stored_as(value: Any, dtype: Any, **options: Any) -> Tensor:
+    """`value` in another format, in the same memory order, with a scale fitted if it needs one."""
+    tensor, dtype = borrow(value), as_dtype(dtype)
+    if not tensor.layout.is_contiguous and tensor.layout.T.is_contiguous:
+        return stored_as(tensor.T, dtype, **options).T
+    fractions = not isinstance(tensor.dtype, Scalar) or is_float(tensor.dtype)
+    if isinstance(dtype, Scalar) and not (dtype.is_integer and fractions):
+        return tensor.astype(dtype)
+    return quantize(tensor, dtype, **options)
+
+
+def random_like(value: Any, shape: tuple[int, ...], seed: int) -> Any:
+    """Random values of another shape, with the same kind, dtype and memory order."""
+    tensor, rng = borrow(value), np.random.default_rng([seed, *shape])
+    if tensor.ndim > 1 and abs(tensor.layout.axes[-2].stride) == 1 != tensor.layout.axes[-1].stride:
+        order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+        like = np.swapaxes(value, -1, -2) if isinstance(value, np.ndarray) else None
+        if like is None:
+            like = tensor.transpose([*range(tensor.ndim - 2), tensor.ndim - 1, tensor.ndim - 2])
+        return random_like(like, tuple(shape[i] for i in order), seed).transpose(order)
+    dtype: DType = tensor.dtype
+    if isinstance(dtype, Scalar) and not is_float(dtype):
+        values = rng.integers(max(dtype.min, -100), min(dtype.max, 100) + 1, shape)
+        made = asarray(values.astype(dtype.numpy), dtype)
+    else:
+        unfitted = isinstance(dtype, Affine) and dtype.__class__(
+            dtype.storage, None, None, dtype.axis, dtype.group, dtype.symmetric, dtype.rounding
+        )
+        made = stored_as(rng.standard_normal(shape, np.float32), unfitted or dtype)
+    return made if isinstance(value, Tensor) else np.array(made)
+
+
+def _called(function: Callable[..., Any], args: Sequence[Any], offered: Point) -> Any:
+    """A user's function, with those of the offered keywords that it takes."""
+    named, is_open = names(function)
+    return function(*args, **{k: v for k, v in offered.items() if is_open or k in named})
+
+
+def _text(value: Any) -> str:
+    """A value, in a form that changes when it does."""
+    if isinstance(value, Operand):
+        return value.digest()
+    if value is None or isinstance(value, int | float | str | np.generic):
+        return repr(value)
+    if isinstance(value, Mapping):
+        return repr(sorted((str(name), _text(each)) for name, each in value.items()))
+    try:
+        return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
+    except (pickle.PicklingError, TypeError, ValueError):
+        return f"{value!r} {id(value)}"
+
+
+def _brief(value: Any) -> str:
+    if is_data(value):
+        return f"{value.dtype.name}{list(value.shape)}"
+    return getattr(value, "__name__", None) or str(value)[:60]
+
+
+class Cases:
+    """Decides what each parameter means, and builds the cases. The latest few are kept."""
+
+    def __init__(
+        self, subject: Subject, reference: Any = None, tolerance: float | None = None,
+        inputs: Any = None, outputs: Sequence[int] = (), updates: Sequence[int] = (),
+        flops: Any = None,
+    ) -> None:  # fmt: skip
+        if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+            raise BadValue(f"tolerance is a relative error of 0 or more; got {tolerance!r}")
+        if inputs is not None and (subject.args or not callable(inputs)):
+            raise BadType("inputs is a function that returns the arguments, in place of giving any")
+        self.subject, self.reference, self.tolerance = subject, reference, tolerance
+        self.inputs, self.flops, kernel = inputs, flops, subject.kernel
+        self.outputs = tuple(outputs or (kernel.outputs if kernel else ()))
+        self.updates = tuple(updates or (kernel.updates if kernel else ()))
+        self._for_inputs = names(inputs)[0] if inputs else set()
+        self._read = {n for f in (reference, flops) if callable(f) for n in names(f)[0]}
+        self._recent: dict[str, Case | Exception] = {}
+        self.local = True  # whether workers take on this process's threads and instruction set
+        self.untuned = False  # whether a point without a config stands for the defaults
+
+    def _is_keyword(self, name: str) -> bool:
+        subject = self.subject
+        special = name in _PREPARING | self._for_inputs | {"threads"}
+        return name in subject.named or (subject.is_open and not special)
+
+    def shapes_case(self, name: str) -> bool:
+        """Whether a parameter changes the operands, or the right result."""
+        if name in self._for_inputs or name in self._read:
+            return True
+        if self._is_keyword(name):
+            return self.subject.is_operation and name not in ("config", "precision")
+        return name in _PREPARING or (name == "effort" and self.subject.kernel is None)
+
+    def check(self, parameters: Sequence[str]) -> None:
+        subject = self.subject
+        for name in parameters:
+            known = self._is_keyword(name) or self.shapes_case(name) or name == "threads"
+            if not known and "config" not in subject.named:
+                listed = ", ".join(sorted(subject.named)) or "none"
+                raise BadValue(f"{subject.name} has no parameter {name!r}; it has: {listed}")
+            if name == "effort" and not self._is_keyword(name) and not subject.kernel:
+                if not {"format", "input_dtype"} & set(parameters) and name not in self._for_inputs:
+                    raise BadValue("effort applies to quantizing: give a 'format' to vary with it")
+
+    def split(self, point: Point) -> tuple[Point, Trial]:
+        """The parameters that decide the case, and the trial on it."""
+        subject, keywords = self.subject, {}
+        shaping = {name: value for name, value in point.items() if self.shapes_case(name)}
+        config = point.get("config", subject.keywords.get("config"))
+        threads = runtime.threads() if self.local else None
+        for name, value in point.items():
+            preparing = name in _PREPARING | self._for_inputs or name == "effort"
+            if self._is_keyword(name):
+                keywords[name] = value
+            elif name == "threads" and not (subject.is_known and "config" in subject.named):
+                threads = value
+            elif not preparing and "config" in subject.named:
+                config = {**(config or {}), name: value}
+        if config is not None or (self.untuned and subject.is_known):
+            keywords["config"] = config or {}
+        return shaping, Trial(keywords, threads, runtime.isa().name if self.local else None)
+
+    def case(self, shaping: Point) -> Case:
+        key = _text(shaping)
+        if key not in self._recent:
+            for old in list(self._recent)[:-1]:
+                del self._recent[old]
+            try:
+                self._recent[key] = self._build(shaping)
+            except (BadValue, BadType) as refusal:
+                self._recent[key] = refusal
+        if isinstance(found := self._recent[key], Exception):
+            raise found.with_traceback(None)
+        return found
+
+    def release(self) -> None:
+        self._recent.clear()
+
+    def key(self, case: Case, trial: Trial) -> str:
+        kernel, sizes = self.subject.kernel, None
+        if kernel:
+            args = case.views
+            with contextlib.suppress(BadConfig):  # the trial will say so
+                sizes = kernel.sizes(args, trial.keywords.get("config") or {})
+        plain = "config" not in trial.keywords and tuned.tables()
+        return digest(case.key, _text(trial.keywords), trial.threads, trial.isa, sizes, plain)
+
+    def _arguments(self, own: Point, shaping: Point) -> list[Any]:
+        subject = self.subject
+        args = list(subject.args)
+        if self.inputs:
+            made = _called(self.inputs, (), shaping)
+            args = list(made) if isinstance(made, tuple | list) else [made]
+        if subject.is_operation:
+            args = [np.asarray(x) if isinstance(x, list) else x for x in args]
+        if "shape" not in own:
+            return args
+        shape = as_shape(own["shape"])
+        shapes = [shape] * len(args)
+        if subject.name in _PRODUCTS:
+            if len(shape) not in (3, 4):
+                raise BadValue(f"a product's shape is (M, N, K) or (M, N, K, B); got {shape}")
+            (m, n, k), batch = shape[:3], shape[3:] if shape[3:] != (1,) else ()
+            weight = (*batch, k, n) if subject.name == "matmul" else (n, k)
+            shapes = [(*batch, m, k), weight, (n,)]
+        pairs = enumerate(zip(args, shapes, strict=False))
+        return [random_like(x, size, i) if is_data(x) else x for i, (x, size) in pairs]
+
+    def _converted(self, args: list[Any], own: Point) -> list[Any]:
+        """`format` is for the weights, which come second; `input_dtype` is for the first."""
+        at = [i for i, x in enumerate(args) if is_data(x) and i not in self.outputs]
+        chosen = {"input_dtype": at[:1] if "format" in own else at[:2], "format": at[:2][-1:]}
+        args, effort = list(args), {"effort": own["effort"]} if "effort" in own else {}
+        for name in (name for name in chosen if name in own):
+            if not at:
+                raise BadValue(f"{name} converts an array or a tensor, and the call has none")
+            for i in chosen[name]:
+                args[i] = stored_as(args[i], own[name], **effort)
+        return args
+
+    def _operands(self, args: list[Any], keywords: Point, device: Any) -> dict[int | str, Any]:
+        given: dict[int | str, Any] = {**dict(enumerate(args)), **keywords}  # type: ignore[dict-item]
+        if self.subject.kernel:  # it reads arrays row by row
+            given = {
+                k: np.array(v, order="C") if type(v) is np.ndarray else v for k, v in given.items()
+            }
+        return {k: Operand(v, device) if is_data(v) else v for k, v in given.items()}
+
+    def _expect(self, arguments: dict[int | str, Any], point: Point) -> tuple[Any, list[Any]]:
+        """The reference's result, and the plans that it launched."""
+        subject, reference = self.subject, self.reference
+        if not callable(reference) and (reference is not None or not subject.is_operation):
+            return reference, []
+        device = "cpu" if reference else "reference"
+        host = {k: v.host(device) if isinstance(v, Operand) else v for k, v in arguments.items()}
+        args = [host.pop(i) for i in range(len(host)) if i in host]
+        keywords = {str(k): v for k, v in host.items() if k not in ("config", "out")}
+        if reference:
+            plain = [np.array(x) if isinstance(x, Tensor) and subject.kernel else x for x in args]
+            result = _called(reference, plain, keywords | point)
+            written = [plain[i] for i in sorted((*self.outputs, *self.updates))]
+            if result is None and not written:
+                raise BadValue("the reference returned None; it must return the right result")
+            return tuple(written) if result is None else result, []
+        if subject.function is quantize:
+            return args[0], []
+        if isinstance(out := arguments.get("out"), Operand):
+            keywords.setdefault("dtype", out.dtype)
+        with plans.recording() as launched:
+            return subject.function(*args, **keywords), launched
+
+    def _build(self, shaping: Point) -> Case:
+        subject, kernel = self.subject, self.subject.kernel
+        ours = (n for n in shaping if not self._is_keyword(n) and n not in self._for_inputs)
+        own = {name: shaping[name] for name in ours}
+        keywords = subject.keywords | {k: v for k, v in shaping.items() if self._is_keyword(k)}
+        original = self._arguments(own, shaping)
+        for i in (*self.outputs, *self.updates):
+            if not (isinstance(i, int) and 0 <= i < len(original) and is_data(original[i])):
+                raise BadValue(f"outputs and updates number arrays from 0; argument {i} is none")
+        args = self._converted(original, own)
+        tensors = [x.device for x in (*args, *keywords.values()) if isinstance(x, Tensor)]
+        away = next((each for each in tensors if each != "cpu"), kernel and kernel.device)
+        device = own.get("device", away if kernel else None)
+        arguments = self._operands(args, keywords, device)
+        result, launched = self._expect(arguments, shaping)
+        outputs: tuple[int | str, ...] = self.outputs
+        if isinstance(arguments.get("out"), Operand):
+            outputs += ("out",)
+        elif launched and "out" in subject.named and result.dtype.block_size == 1:
+            arguments["out"] = Operand(result, device or away or "cpu")
+            outputs += ("out",)
+
+        main, least = main_plan(launched), 0.0
+        depth = None if main is None else 0
+        if main and "precision" in subject.named:
+            depth = main.problem.sizes[2]
+            if keywords.get("activation") is None:  # what cancels in a sum still left its error
+                sides = [rms(borrow(x).numpy()) for x in args[:2]]
+                least = math.prod(sides) * depth**0.5 * abs(keywords.get("alpha", 1))
+                least *= not (isinstance(result.dtype, Scalar) and result.dtype.is_integer)
+
+        def expected(result: Any) -> list[Expected] | None:
+            results = result if isinstance(result, tuple) else (result,)
+            return None if result is None else [Expected.of(each, least) for each in results]
+
+        unconverted = None
+        if args != [] and {"format", "input_dtype"} & own.keys():
+            unconverted = expected(
+                self._expect(self._operands(original, keywords, None), shaping)[0]
+            )
+        lossy = subject.function is quantize and self.tolerance is None
+        flops = _called(self.flops, args, shaping) if callable(self.flops) else self.flops
+        case = Case(
+            subject.function, arguments, outputs, self.updates, expected(result), unconverted,
+            math.inf if lossy else self.tolerance, depth, device or away or "cpu", flops,
+            self._label(args, shaping),
+        )  # fmt: skip
+        results = [*(case.expected or ()), *(unconverted or ())]
+        case.key = digest(
+            self._identity, [plan.problem.signature for plan in launched], _text(arguments),
+            [Operand(each.values).digest() for each in results],
+            outputs, self.updates, self.tolerance, case.device, flops,
+        )  # fmt: skip
+        return case
+
+    def _label(self, args: Sequence[Any], shaping: Point) -> str:
+        kernel, fixed = self.subject.kernel, self.subject.keywords | shaping
+        parts = [*map(_brief, args), *(f"{name}={_brief(x)}" for name, x in fixed.items())]
+        version = f"#{digest(kernel.identity())[:6]}" if kernel else ""
+        return f"{self.subject.name}{version}({', '.join(parts)})"
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        subject = self.subject
+        if subject.is_known:
+            return subject.kernel.identity() if subject.kernel else subject.name
+        try:
+            code = inspect.getsource(inspect.getmodule(subject.function) or subject.function)
+        except (OSError, TypeError):
+            code = ""
+        return _text(subject.function) + code

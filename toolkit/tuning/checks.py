@@ -1,0 +1,99 @@
+"""Whether a result is right. Tolerances follow from the dtypes and K, relative to the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ..dtypes import Affine, DType, Scalar
+from ..ops.product_types import PRECISIONS, is_float
+from ..ops.storage import borrow
+from .accuracy import compare
+
+_FLOAT32_EPS = 2.0**-23
+_PEAK = 4  # one element may be off by so many tolerances of the largest
+HEADROOM = 2  # over a precision's bound, which is stated for normal data
+
+
+def rms(values: np.ndarray) -> float:
+    return compare(np.broadcast_to(np.float32(0), values.shape), _finite(values)).rmse
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    usable = np.isfinite(values)
+    return values if usable.all() else np.where(usable, values, np.zeros((), values.dtype))
+
+
+def _eps(dtype: DType) -> float:
+    if isinstance(dtype, Scalar):
+        return float(ml_dtypes.finfo(dtype.numpy).eps) if is_float(dtype) else 0
+    return _FLOAT32_EPS if isinstance(dtype, Affine) else 2.0 ** (2 - dtype.bits)
+
+
+def default_tolerance(
+    out: DType, inputs: Sequence[DType], depth: int, precision: str | None
+) -> float:
+    """For sums of up to `depth` terms. With a `precision`, they are a toolkit product's."""
+    eps = _eps(out)
+    if not eps and all(isinstance(dtype, Scalar) and not is_float(dtype) for dtype in inputs):
+        return 0
+    if precision in PRECISIONS and eps != 2.0**-52:
+        return HEADROOM * PRECISIONS[precision] * max(depth / 16384, 1) ** 0.5 + eps
+    if 0 < eps < _FLOAT32_EPS:  # a float64 result of float32 inputs may be a float32 one, widened
+        eps = max([eps, *(min(_eps(dtype), _FLOAT32_EPS) for dtype in inputs)])
+    if eps <= _FLOAT32_EPS:
+        return (eps or _FLOAT32_EPS) * (25 + depth**0.5)
+    return min(eps * (1 + depth**0.5 / 4), max(0.02, eps))
+
+
+class Expected(NamedTuple):
+    """A right result. `size` is the magnitude that errors are relative to."""
+
+    values: np.ndarray
+    size: float
+    peak: float
+
+    @classmethod
+    def of(cls, result: Any, least: float = 0) -> Expected:
+        values = np.array(borrow(result).numpy(), order="C")
+        finite = _finite(values)
+        peak = max(abs(float(finite.max(initial=0))), abs(float(finite.min(initial=0))))
+        return cls(values, max(rms(values), least), max(peak, least))
+
+
+def _step(dtype: DType, tolerance: float) -> float:
+    """What rounding the same value either way can cost, besides a relative error."""
+    if isinstance(dtype, Affine):
+        return float(dtype.scale.max()) * 1.001
+    if is_float(dtype):
+        return float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
+    return float(isinstance(dtype, Scalar) and dtype.is_integer and tolerance > 0)
+
+
+def judge(got: Any, want: Expected, tolerance: float) -> tuple[float, str]:
+    """The relative error, and why it is too large if it is."""
+    tensor = borrow(got)
+    if tensor.shape != want.values.shape:
+        if tensor.size != want.values.size or 1 not in (tensor.ndim, want.values.ndim):
+            return math.inf, f"has shape {tensor.shape}; the reference has {want.values.shape}"
+        want = want._replace(values=want.values.reshape(tensor.shape))
+    values = tensor.numpy()
+    if values.dtype == want.values.dtype and values.dtype.kind in "iu":
+        if np.array_equal(values, want.values):
+            return 0, ""
+    found, step = compare(values, want.values), _step(tensor.dtype, tolerance)
+    if tolerance == math.inf or not found.max_abs:
+        return found.relative_rmse, ""
+    # Results near the edge of a step round either way, but most are not near one.
+    near = found.rmse <= tolerance * want.size + step / 2
+    if near and found.max_abs <= _PEAK * tolerance * want.peak + step:
+        return found.relative_rmse, ""
+    at: Any = found.worst
+    return found.relative_rmse, (
+        f"has {values[at]:.6g} at {at} where the reference has {want.values[at]:.6g}; the relative "
+        f"error is {found.relative_rmse:.2g}, and the tolerance {tolerance:.2g}"
+    )

@@ -1,0 +1,204 @@
+"""Where trials run: in this process, or in a spawned one that may crash or hang."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from ..errors import DeviceError
+from .cases import Case, Trial
+from .trials import Failed, Row, Station
+
+_PATIENCE = 120  # seconds for what the timeout does not cover: starting, loading and building
+_inside = threading.local()
+
+
+@contextlib.contextmanager
+def host_lock(alone: bool) -> Iterator[None]:
+    """Timings have the host to themselves. Compiling and checking share it."""
+    if getattr(_inside, "trial", False):  # the function under test runs a sweep of its own
+        yield
+        return
+    path = os.path.join(tempfile.gettempdir(), f"toolkit-{os.getuid()}")
+    with open(f"{path}.turn", "ab") as turn, open(f"{path}.timing", "ab") as lock:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # or else a stream of sharers would starve a timing
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        finally:
+            fcntl.flock(turn, fcntl.LOCK_UN)
+        _inside.trial = True
+        try:
+            yield
+        finally:
+            _inside.trial = False
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if the trial forked
+
+
+class Lane:
+    """Runs one trial at a time, in this process."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout, self._station, self.loaded = timeout, Station(), ""
+        self._environments: dict[Any, tuple[str, str]] = {}
+        self.cancelled = False
+
+    def cancel(self) -> None:
+        """End the trial in flight if that is possible. Any thread may call this."""
+        self.cancelled = True
+
+    def _ask(self, deadline: float, step: str, *args: Any) -> Any:
+        return self._station.do(step, *args)
+
+    def _packed(self, case: Case) -> Any:
+        return case
+
+    def close(self) -> None:
+        self._station, self.loaded = Station(), ""
+
+    def environment(self, device: str, trial: Trial) -> tuple[str, str]:
+        """The hardware, and all else that results depend on."""
+        if (key := (device, trial.threads, trial.isa)) not in self._environments:
+            settings = trial._replace(keywords={})
+            self._environments[key] = self._ask(_PATIENCE, "environment", device, settings)
+        return self._environments[key]
+
+    def _load(self, case: Case) -> None:
+        if self.loaded != case.key:
+            self.loaded = ""
+            self._ask(_PATIENCE, "load", self._packed(case))
+            self.loaded = case.key
+
+    def measure(self, case: Case, trial: Trial, seconds: float, cutoffs: dict[str, float]) -> Row:
+        """Check, then time. Past its hardware's cutoff, a call is not worth more samples."""
+        row: Row = {"host": socket.gethostname()}
+        try:
+            row["hardware"], row["environment"] = self.environment(case.device, trial)
+            with host_lock(alone=False):
+                self._load(case)
+                building = self._ask(max(self.timeout, _PATIENCE), "build", trial)
+                row |= self._ask(self.timeout, "check", trial)
+            with host_lock(alone=True):
+                cutoff = cutoffs.get(row["hardware"], math.inf)
+                row |= self._ask(5 * self.timeout + seconds, "time", seconds, cutoff)
+            row["compile_seconds"] += building
+        except Failed as failed:
+            row |= failed.row
+            if failed.spoils:
+                self.close()
+        return row
+
+    def race(self, case: Case, trials: Sequence[Trial], seconds: float, hardware: str) -> Any:
+        """The trials' times by round, or None if they cannot be had here."""
+        try:
+            if self.environment(case.device, trials[0])[0] != hardware:
+                return None
+            with host_lock(alone=True):
+                self._load(case)
+                deadline = (_PATIENCE + 16 * self.timeout) * len(trials)
+                return self._ask(deadline, "race", trials, seconds)
+        except Failed:
+            self.close()
+            return None
+
+
+class Worker(Lane):
+    """Runs them in a process of its own, which is started again after a crash or a hang."""
+
+    _process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        # This shell kills its group when we close its input or die, whatever the worker is doing.
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
+        )
+        self._pipe, theirs = Pipe()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w.serve()"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", script, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL, stderr=self._errors,
+                pass_fds=[theirs.fileno()], process_group=self._reaper.pid,
+            )  # fmt: skip
+        self._ready = False
+
+    def _packed(self, case: Case) -> bytes:
+        return case.pickled
+
+    def _receive(self, deadline: float, doing: str) -> Any:
+        if not self._pipe.poll(min(deadline, 1e6)):
+            raise Failed("timeout", f"{doing} took over {deadline:g} s", True, timeout=self.timeout)
+        return self._pipe.recv()
+
+    def _ask(self, deadline: float, step: str, *args: Any) -> Any:
+        if self._process is None:
+            self.start()
+        try:
+            if self.cancelled:
+                raise EOFError
+            if not self._ready:
+                self._ready = self._receive(_PATIENCE, "starting")
+            self._pipe.send_bytes(cloudpickle.dumps((step, *args)))
+            answer = self._receive(deadline, "the call" if step == "check" else f"the {step} step")
+        except (EOFError, ConnectionError):
+            raise self._crash() from None
+        if isinstance(answer, Failed):
+            raise answer
+        return answer
+
+    def _crash(self) -> Exception:
+        assert self._process
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0 if self.cancelled else 5)
+        code = self._process.returncode or 0
+        self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - 300, 0))
+        said = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        reason = f"the worker died: {cause}. {said}".strip()
+        if not self._ready and not self.cancelled:
+            return DeviceError(f"a worker cannot start; {reason}")
+        return Failed("crash", reason, True)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if process := self._process:
+            process.kill()
+
+    def close(self) -> None:
+        process, self._process, self.loaded = self._process, None, ""
+        if process:
+            os.killpg(self._reaper.pid, signal.SIGKILL)
+            process.wait()
+            self._reaper.communicate()
+            self._pipe.close()
+            self._errors.close()
+
+
+def serve() -> None:
+    pipe, station = Connection(int(sys.argv[1])), Station()
+    os.set_inheritable(pipe.fileno(), False)
+    _inside.trial = True
+    pipe.send(True)
+    while True:
+        message = pipe.recv_bytes()
+        try:
+            answer = station.do(*pickle.loads(message))
+        except Failed as failed:
+            answer = failed
+        sys.stdout.flush()
+        pipe.send(answer)

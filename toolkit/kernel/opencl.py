@@ -11,6 +11,7 @@ import numpy as np
 from .builder import COMPARISONS, Builder, Variable
 from .value import BOOL, F32, F64, I32, U16, Pointer, Type, Value
 
+LOCAL_TABLE_BYTES = 8192
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 
@@ -68,8 +69,9 @@ class OpenCLBuilder(Builder):
 
     converts_half = True
 
-    def __init__(self, name: str, index: Type = I32) -> None:
-        self.name, self.index = name, index
+    def __init__(self, name: str, index: Type = I32, local_tables: bool = False) -> None:
+        self.name, self.index, self.local_tables = name, index, local_tables
+        self._copies: dict[str, tuple[Pointer, int]] = {}
         self.parameters: dict[str, Value | Pointer | Image] = {}
         self.extensions: set[str] = set()
         self.group: tuple[int, int] | None = None  # the work-group's size, if it must have one
@@ -87,8 +89,16 @@ class OpenCLBuilder(Builder):
             *(f"#pragma OPENCL EXTENSION {name} : enable" for name in sorted(self.extensions)),
             *(line.replace("@", name) for line, name in self._tables.items()),
             f"__kernel {attributes}void {self.name}(\n    {parameters}) {{",
-            *self._arrays, *self._lines, "}\n",
+            *self._arrays, *self._copy_tables(), *self._lines, "}\n",
         ])  # fmt: skip
+
+    def _copy_tables(self) -> Iterator[str]:
+        x, y, z = (f"get_local_size({axis})" for axis in range(3))
+        me = f"get_local_id(0) + {x} * (get_local_id(1) + {y} * get_local_id(2))"
+        for table, (copy, size) in self._copies.items():
+            yield f"  for (int i = {me}; i < {size}; i += {x}*{y}*{z}) {copy.ref}[i] = {table}[i];"
+        if self._copies:
+            yield "  barrier(CLK_LOCAL_MEM_FENCE);"
 
     def _name(self) -> str:
         self._names += 1
@@ -146,6 +156,15 @@ class OpenCLBuilder(Builder):
             f"__constant {self._spell(values.dtype)} @[] = {{{', '.join(map(_number, values))}}};"
         )
         return Pointer(self, self._tables.setdefault(line, self._name()), values.dtype, "constant")
+
+    def lookup(self, values: np.ndarray, index: Value) -> Value:
+        """A GPU's constant memory serves one address at a time, so work-groups copy the table."""
+        table = self.table(values)
+        if not self.local_tables or values.nbytes > LOCAL_TABLE_BYTES:
+            return table[index]
+        if table.ref not in self._copies:
+            self._copies[table.ref] = self.array(values.dtype, len(values), "local"), len(values)
+        return self._copies[table.ref][0][index]
 
     def variable(self, first: Value) -> Variable:
         name = self.emit(first.ref, first.type, first.lanes).ref

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import math
+
 from ... import plans
-from ...dtypes import Affine, DType, Scalar
+from ...dtypes import Affine, Block, DType, Scalar
 from ...dtypes.scalar import FLOAT16, FLOAT32, SCALARS
 from ...errors import BadConfig
 from ...kernel import F32, I32, I64, U64, Type
+from ...kernel.opencl import LOCAL_TABLE_BYTES
 from ..access import storage
+from ..blocking import Blocking
 from ..product import Product
 from . import staged, tensor_cores
-from .matrices import Blocking, Reading, in_place, is_aligned, vector_width
+from .matrices import Reading, in_place, is_aligned, vector_width
 from .runtime import Device
 from .tile import F16, Arithmetic, Design
 
 # Rounding errors grow with a sum's length, and faster in tensor cores, which truncate.
 _LONGEST_SUM, _FLOAT_CHUNK = 8192, 2048
 _TENSOR_CHUNKS = {"highest": 1024, "high": 8192, "fast": 2**18}
+_STAGED_ROWS = 32
 _MOST_PRODUCTS = 4096  # vector steps unrolled in a loop; compilers take minutes over more
 _MOST_PRIVATE_BYTES = 1 << 19  # of a work-group; PoCL overflows its stack without a word
 
@@ -26,7 +31,8 @@ def _arithmetic(product: Product, on: Device, config: plans.Config) -> Arithmeti
     if config.get("accumulator") == "float16":
         return Arithmetic(F16) if on.has_half else Arithmetic(F32, halved=True)
     if sums == F32 and tensor:
-        chunk = _TENSOR_CHUNKS[product.precision]
+        paired = tensor_cores.PAIR in (tensor_cores.factors(product) or ())
+        chunk = _TENSOR_CHUNKS[product.precision] // (2 if paired else 1)
         return Arithmetic(F32, chunk * (depth > chunk))
     if sums.kind == "f":
         return Arithmetic(sums, _FLOAT_CHUNK * (sums == F32 and depth > _LONGEST_SUM))
@@ -72,6 +78,19 @@ def _as_image(reading: Reading, on: Device) -> Reading:
     return reading._replace(width=4, image=True)
 
 
+def _raw(product: Product, config: plans.Config) -> Reading:
+    """A block format's own words, with those of a work-group's rows side by side."""
+    dtype, n0 = product.b.dtype, config["n0"]
+    if config["k0"] != dtype.block_size:
+        raise BadConfig(
+            f"with reshape_rhs=1, k0 is the size of a {dtype} block: {dtype.block_size}"
+        )
+    size = math.gcd(dtype.block_bytes, 4)
+    blocking = Blocking(n0 * config["lws_x"], 1, 1, False, False)
+    width = vector_width(n0, staged.VECTOR_BYTES // size)
+    return Reading(SCALARS[f"uint{8 * size}"], False, width, blocking=blocking, raw=True)
+
+
 def _direct(
     product: Product, on: Device, config: plans.Config, working: Scalar, most: int
 ) -> tuple[Reading, Reading]:
@@ -81,6 +100,8 @@ def _direct(
         blocking = Blocking(n0, k0, config["h0"], bool(config["interleave_rhs"]), turned)
         b = _reshaped(_compact(product.b.dtype, sums, working), blocking, most)
         b = _as_image(b, on) if config["export_to_cl_image_rhs"] else b
+    elif config.get("reshape_rhs"):
+        b = _raw(product, config)
     else:
         b = in_place(product, "b", working, n0, k0, most)
     broadcasts = on.is_cpu and not b.along_k  # from memory, which is free there
@@ -94,32 +115,42 @@ def _direct(
 
 def _staged(product: Product, side: str, held: Scalar, rows: int, config: plans.Config) -> Reading:
     """Vectors of 16 bytes, unless that would leave work-items idle."""
-    share = max(rows * config["k0"] // (config["lws_x"] * config["lws_y"]), 1)
-    narrow = product.layouts[side].dtype.bits <= 16
-    most = max(staged.VECTOR_BYTES // held.word.itemsize, 8 if narrow else 1)
-    return in_place(product, side, held, rows, config["k0"], min(most, 1 << share.bit_length() - 1))
+    k0, dtype = config["k0"], product.layouts[side].dtype
+    share = 1 << max(rows * k0 // (config["lws_x"] * config["lws_y"]), 1).bit_length() - 1
+    most = staged.VECTOR_BYTES // held.word.itemsize
+    if config["reshape_lhs" if side == "a" else "reshape_rhs"]:
+        return _reshaped(held, Blocking(_STAGED_ROWS, k0, 1, False, True), min(most, share))
+    most = 16 if isinstance(dtype, Block) else max(most, 8 if dtype.bits <= 16 else 1)
+    return in_place(product, side, held, rows, k0, min(most, share))
 
 
 def design(product: Product, on: Device, config: plans.Config) -> Design:
     strategy, m0, n0, k0 = (config[name] for name in ("strategy", "m0", "n0", "k0"))
     group, arithmetic = (config["lws_x"], config["lws_y"]), _arithmetic(product, on, config)
-    working = _working(arithmetic)
+    working, tensor = _working(arithmetic), strategy == "tensor"
     most = 64 // max(product.epilogue.sums.itemsize, 4)
     if strategy in ("local", "tensor"):
-        held = (strategy == "tensor" and tensor_cores.factors(product)) or (working, working)
-        if strategy == "tensor" and k0 * held[0].word.itemsize % tensor_cores.SLICE_BYTES:
-            raise BadConfig(f"config k0={k0} is invalid here; 8-bit tensor cores take 64 or 128")
+        held = (tensor and tensor_cores.factors(product)) or (working, working)
+        if tensor and k0 * held[0].word.itemsize % tensor_cores.SLICE_BYTES:
+            least = tensor_cores.SLICE_BYTES // held[0].word.itemsize
+            raise BadConfig(f"config k0={k0} is invalid here; {held[0]} takes {least} or more")
         a = _staged(product, "a", held[0], m0 * group[1], config)
         b = _staged(product, "b", held[1], n0 * group[0], config)
     else:
         a, b = _direct(product, on, config, working, most)
     lanes = most if on.is_cpu and strategy != "local" else 4
-    width = tensor_cores.COLUMN_RUN if strategy == "tensor" else vector_width(n0, lanes)
+    width = tensor_cores.COLUMN_RUN if tensor else vector_width(n0, lanes)
     _, n, depth, _ = product.sizes
-    out = Reading(working, False, width, is_aligned(product.out, -1, width), n % width == 0)
-    together = group if strategy in ("local", "tensor", "vector") else None
-    tail = depth % k0 != 0 or depth == 0
-    result = Design(product.shapeless, arithmetic, m0, n0, k0, a, b, out, together, tail, on.is_cpu)
+    result = Design(
+        product.shapeless, arithmetic, m0, n0, k0, a, b,
+        out=Reading(working, False, width, is_aligned(product.out, -1, width), n % width == 0),
+        group=group if strategy in ("local", "tensor", "vector") else None,
+        tail=depth % k0 != 0 or depth == 0,
+        cpu=on.is_cpu,
+        split=config.get("split_k", 1) > 1,
+        tensor=tensor,
+        stages=config.get("stages", 2),
+    )  # fmt: skip
     _check(result, on, strategy, group)
     return result
 
@@ -141,14 +172,17 @@ def _check(design: Design, on: Device, strategy: str, group: tuple[int, int]) ->
     lanes = design.b.width if design.cpu and design.b.along_k else design.out.width
     products = sums * design.k0 // (64 if strategy == "tensor" else lanes)
     if strategy in ("local", "tensor"):
-        shelves = staged.shelves(design, strategy == "tensor")
-        local = 2 * sum(shelf.size for shelf in shelves) * design.a.held.word.itemsize
+        shelves = staged.shelves(design)
+        local = design.stages * sum(shelf.size for shelf in shelves) * design.a.held.word.itemsize
         moved = sum(shelf.rows * shelf.depth for shelf in shelves) // team
         products, private = max(products, 8 * moved), private + moved * itemsize
     elif design.cpu and design.b.along_k:
         private *= lanes
     if strategy == "vector" and (parts := group[0 if design.b.along_k else 1]) > 1:
         local = team // parts * (parts | 1) * sums * itemsize
+    sides = (design.product.a, design.a), (design.product.b, design.b)
+    decodes = any(isinstance(x.dtype, Block) and (at.raw or not at.blocking) for x, at in sides)
+    local += LOCAL_TABLE_BYTES * (decodes and on.has_local_memory) * 5 // 4
     if local > on.info.local_mem_size:
         raise BadConfig(
             f"this config needs {local:,} bytes of local memory, and {on.info.name} has "

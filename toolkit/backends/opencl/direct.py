@@ -2,53 +2,72 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
+from ...dtypes import Block
+from ...dtypes.scalar import FLOAT32
 from ...kernel import Value
 from ...kernel.opencl import OpenCLBuilder
 from ..access import Run
-from ..operands import Operands
-from .matrices import InPlace, Reshaped
+from .matrices import Reading, Reshaped, matrix
+from .split import Share
 from .tile import Design, Spread, Tile
 
+_DECODED = Reading(FLOAT32, True, 4)
 
-def _sum(
-    operands: Operands, design: Design, batch: Value, m: Value, n: Value, part: Value, parts: int
-) -> Tile:
-    """The tile at `(m, n)`, over every `parts`-th step of K."""
-    k, k0 = operands.k, design.k0
-    assert isinstance(k, OpenCLBuilder)
-    a, b = (
-        Reshaped(k, side, reading, batch)
-        if reading.blocking
-        else InPlace(operands, side, reading, operands.batch(batch))
-        for side, reading in (("a", design.a), ("b", design.b))
+
+def _decoder(
+    words: Reshaped, dtype: Block, row: Value, step: Value, rows: int
+) -> Callable[[int, int], Value]:
+    """Take a block of each row into registers, where decoding finds its fields for free."""
+    k, (held, _, width, *_) = words.k, words.reading
+    length = dtype.block_bytes // held.word.itemsize
+    read = functools.cache(
+        words.patch(k.min(row, (words.rows - 1) // rows * rows), step * length, False)
     )
+    blocks = [k.array(held.word, length) for _ in range(rows)]
+    for j in range(length):
+        for i, block in enumerate(blocks):
+            block[j] = read(i - i % width, j)[i % width]
+    return lambda i, j: dtype.load(blocks[i], j, _DECODED.width)
+
+
+def _sum(operands: Share, design: Design, m: Value, n: Value, part: Value, parts: int) -> Tile:
+    """The tile at `(m, n)`, over every `parts`-th step of this work-group's share of K."""
+    k, k0 = operands.k, design.k0
+    a, b = (matrix(operands, *side, operands.number) for side in (("a", design.a), ("b", design.b)))
     if design.cpu and design.b.along_k:  # a CPU's vectors must run the way that memory does
         tile = Tile(operands, design, design.b.width, along_k=True)
     else:
         tile = Tile(operands, design, design.out.width, along_k=False)
 
     def add(step: Value, masked: bool) -> None:
-        left, right = a.patch(m, step * k0, masked), b.patch(n, step * k0, masked)
-        tile.add(tile.patch(left, design.a), tile.patch(right, design.b))
+        left, dtype = tile.patch(a.patch(m, step * k0, masked), design.a), operands.b.dtype
+        if design.b.raw:
+            assert isinstance(b, Reshaped) and isinstance(dtype, Block)
+            tile.add(left, tile.patch(_decoder(b, dtype, n, step, design.n0), _DECODED))
+        else:
+            tile.add(left, tile.patch(b.patch(n, step * k0, masked), design.b))
 
     whole = operands.K // k0
+    start, steps = operands.steps(whole)
     if design.tail:
-        with k.when((whole * k0 < operands.K) & part.eq(0)):
+        with k.when((whole * k0 < operands.K) & (part + operands.part).eq(0)):
             add(whole, masked=True)
-    for step in tile.steps((whole + (parts - 1) - part) // parts):
-        add(step * parts + part, masked=False)
+    for step in tile.steps((steps + (parts - 1) - part) // parts):
+        add(start + step * parts + part, masked=False)
     return tile
 
 
 def gemm(k: OpenCLBuilder, design: Design) -> None:
     """A tile for each work-item: "native", "reshaped_rhs_only" and "reshaped"."""
-    operands = Operands(k, design.product)
+    operands = Share(k, design)
     n = k.parameter("first_n") + k.work_item(axis=0) * design.n0
     m = k.parameter("first_m") + k.work_item(axis=1) * design.m0
-    batch = k.parameter("first_batch") + k.work_item(axis=2)
     with k.when((m < operands.M) & (n < operands.N)):
-        tile = _sum(operands, design, batch, m, n, k.to_index(0), 1)
-        tile.finish(operands.batch(batch), Spread(m), Spread(n))
+        tile = _sum(operands, design, m, n, k.to_index(0), 1)
+        tile.finish(operands.batch(operands.number), Spread(m), Spread(n))
 
 
 def gemv(k: OpenCLBuilder, design: Design) -> None:
@@ -57,19 +76,19 @@ def gemv(k: OpenCLBuilder, design: Design) -> None:
     The work-group's x axis runs the way that the right side's memory does.
     """
     assert design.group is not None
-    operands, (m0, n0) = Operands(k, design.product), (design.m0, design.n0)
+    operands, (m0, n0) = Share(k, design), (design.m0, design.n0)
     split = 0 if design.b.along_k else 1
     parts, tiles = design.group[split], design.group[1 - split]
     part, tile_number = k.work_item("local_id", split), k.work_item("local_id", 1 - split)
-    n = (k.work_item("group_id", 0) * tiles + tile_number) * n0
-    m, batch = k.work_item("group_id", 1) * m0, k.work_item(axis=2)
+    n = k.parameter("first_n") + (k.work_item("group_id", 0) * tiles + tile_number) * n0
+    m, batch = k.work_item("group_id", 1) * m0, operands.batch(operands.number)
     k.group = design.group
     if parts == 1:
         with k.when(n < operands.N):
-            tile = _sum(operands, design, batch, m, n, part, 1)
-            tile.finish(operands.batch(batch), Spread(m), Spread(n))
+            tile = _sum(operands, design, m, n, part, 1)
+            tile.finish(batch, Spread(m), Spread(n))
         return
-    tile, pitch = _sum(operands, design, batch, m, n, part, parts), parts | 1
+    tile, pitch = _sum(operands, design, m, n, part, parts), parts | 1
     shared = k.array(tile.totals.type, tiles * m0 * n0 * pitch, "local")
     shared += tile_number * (m0 * n0 * pitch)
     for i in range(m0 * n0):
@@ -81,5 +100,5 @@ def gemv(k: OpenCLBuilder, design: Design) -> None:
             total.value += shared[at * pitch + other]
         row, column = m + at // n0, n + at % n0
         with k.when((row < operands.M) & (column < operands.N)):
-            run = Run([*operands.batch(batch), row, column])
+            run = Run([*batch, row, column])
             operands.finish(run, total.value.cast(operands.epilogue.sums))

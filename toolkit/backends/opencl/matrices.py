@@ -6,14 +6,15 @@ Both sides are matrices whose rows run along K. A row of the right side is a col
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 from ...dtypes import Block, Scalar
-from ...kernel import F32, U32, Index, Pointer, Type, Value
+from ...kernel import U32, Index, Pointer, Type, Value
 from ...kernel.opencl import OpenCLBuilder, spell
 from ...layout import Layout
 from ..access import Access, Run, storage
+from ..blocking import Blocking
 from ..operands import Operands, unravel
 from ..product import Product
 
@@ -39,6 +40,9 @@ class Aligned(Pointer):
     def of(cls, pointer: Pointer) -> Aligned:
         return cls(pointer.k, pointer.ref, pointer.type, pointer.space)
 
+    def __add__(self, index: Index) -> Aligned:
+        return Aligned.of(super().__add__(index))
+
     def _vector(self, index: Index, lanes: int) -> tuple[str, Type, int]:
         nbytes = lanes * self.type.itemsize
         type = U32 if self.type.itemsize < 4 <= nbytes else self.type
@@ -57,30 +61,6 @@ class Aligned(Pointer):
         cast(OpenCLBuilder, self.k).statement(f"{target} = {value.view(type).ref};")
 
 
-class Blocking(NamedTuple):
-    """Arm Compute Library's reshaped layout: lines of `rows` x `depth` blocks, `together` high."""
-
-    rows: int
-    depth: int
-    together: int
-    interleave: bool
-    along_k: bool  # whether K runs fastest inside a block
-
-    def shape(self, rows: int, depth: int) -> tuple[int, int]:
-        height = self.rows * self.together
-        return -(-rows // height), -(-depth // self.depth) * self.depth * height
-
-    def position(self, row: Any, column: Any, line_length: Index) -> Any:
-        block, i, j = row // self.rows, row % self.rows, column % self.depth
-        slow, fast, run = (i, j, self.depth) if self.along_k else (j, i, self.rows)
-        line, among, size = block // self.together, block % self.together, self.rows * self.depth
-        if self.interleave:
-            within = (slow * self.together + among) * run + fast
-        else:
-            within = among * size + slow * run + fast
-        return line * line_length + column // self.depth * (size * self.together) + within
-
-
 class Reading(NamedTuple):
     """How a kernel reads one side: `width` terms at a time, as words of `held`."""
 
@@ -91,6 +71,7 @@ class Reading(NamedTuple):
     even: bool = True  # whether no vector straddles the last row
     blocking: Blocking | None = None
     image: bool = False
+    raw: bool = False  # whether the copy holds the words of a block format, not its terms
 
 
 def runs_along_k(product: Product, side: str) -> bool:
@@ -123,8 +104,27 @@ class InPlace:
         if reading.aligned:
             self.tensor.data = Aligned.of(self.tensor.data)
 
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the stored words are the ones to hold."""
+        held, dtype = self.reading.held, self.tensor.dtype
+        exact = self.operands.epilogue.sums.kind != "f" and getattr(dtype, "symmetric", False)
+        return dtype is held or (exact and not isinstance(dtype, Block) and storage(dtype) is held)
+
     def read(self, row: Value, column: Value, masked: bool) -> Value:
         """A vector from that place. Past the last row it is junk; past K, zero if `masked`."""
+        at, count = self._locate(row, column, masked)
+        return self._words(at, None) if count is None else self._leading(at, count)
+
+    def address(self, row: Value, column: Value, masked: bool) -> tuple[Pointer, Value | None]:
+        """Where a verbatim vector lies, and how many of its words exist if not all do."""
+        k, (at, count) = self.k, self._locate(row, column, masked)
+        index = self.tensor.index(at)
+        if count is not None:
+            index, count = k.where(count > 0, index, 0), k.clip(count, 0, self.reading.width)
+        return self.tensor.data.view(self.reading.held.word) + index, count
+
+    def _locate(self, row: Value, column: Value, masked: bool) -> tuple[list[Value], Value | None]:
         k, reading = self.k, self.reading
         count: Value | None = None
         if reading.along_k:
@@ -135,11 +135,10 @@ class InPlace:
                 row = k.min(row, self.rows - reading.width)
             if masked or not reading.even:
                 count = k.where(column < self.operands.K, self.rows - row, 0)
-        at = [*self.batch, row, column]
-        if self.windowed:
-            at, exists = self._through_window(row, column)
-            count = k.where(exists, reading.width if count is None else count, 0)
-        return self._words(at, None) if count is None else self._leading(at, count)
+        if not self.windowed:
+            return [*self.batch, row, column], count
+        at, exists = self._through_window(row, column)
+        return at, k.where(exists, reading.width if count is None else count, 0)
 
     def _through_window(self, row: Value, column: Value) -> tuple[list[Value], Value]:
         operands = self.operands
@@ -161,14 +160,13 @@ class InPlace:
         return words.value
 
     def _words(self, at: list[Value], count: Value | None) -> Value:
-        held, dtype = self.reading.held, self.tensor.dtype
+        held = self.reading.held
         run = Run(at, -1 if self.reading.along_k else -2, self.reading.width, count)
-        exact = self.operands.epilogue.sums.kind != "f" and getattr(dtype, "symmetric", False)
-        if dtype is held or (exact and not isinstance(dtype, Block) and storage(dtype) is held):
+        if self.is_verbatim:
             return self.tensor.words(run)
         return held.encode(self.operands.terms(self.tensor, run).cast(held.compute))
 
-    def patch(self, row: Value, column: Value, masked: bool) -> Any:
+    def patch(self, row: Value, column: Value, masked: bool) -> Callable[[int, int], Value]:
         """A function that reads the vector at a fixed distance from this corner."""
         return lambda i, j: self.read(row + i, column + j, masked)
 
@@ -176,23 +174,39 @@ class InPlace:
 class Reshaped:
     """An operand that `reshape` has laid out in blocks, padded with zeros."""
 
-    def __init__(self, k: OpenCLBuilder, side: str, reading: Reading, batch: Value) -> None:
-        assert reading.blocking is not None
+    is_verbatim = True
+
+    def __init__(self, operands: Operands, side: str, reading: Reading, batch: Value) -> None:
+        k, name = operands.k, f"{side}_reshaped"
+        assert reading.blocking is not None and isinstance(k, OpenCLBuilder)
         self.k, self.reading, self.blocking = k, reading, reading.blocking
-        name = f"{side}_reshaped"
-        self.data = (
-            k.image(name) if reading.image else Aligned.of(k.buffer(name, reading.held.word))
-        )
+        if reading.image:
+            self.image = k.image(name)
+        else:
+            self.data = Aligned.of(k.buffer(name, reading.held.word))
+        self.rows = operands.M if side == "a" else operands.N
         self.first_row, self.line_length = k.parameter(f"{name}_row"), k.parameter(f"{name}_line")
         self.start = (batch - k.parameter(f"{name}_batch")) * k.parameter(f"{name}_stride")
 
     def position(self, row: Value, column: Value) -> Value:
         return self.start + self.blocking.position(row - self.first_row, column, self.line_length)
 
-    def patch(self, row: Value, column: Value, masked: bool) -> Any:
+    def address(self, row: Value, column: Value, masked: bool) -> tuple[Pointer, None]:
+        return self.data + self.position(self.k.min(row, self.rows - 1), column), None
+
+    def read(self, row: Value, column: Value, masked: bool) -> Value:
+        """As `InPlace.read`, for vectors along K."""
+        return self.address(row, column, masked)[0].load(0, self.reading.width)
+
+    def patch(self, row: Value, column: Value, masked: bool) -> Callable[[int, int], Value]:
         corner = self.position(row, column)
+        memory = self.image if self.reading.image else self.data
+        return lambda i, j: memory.load(
+            corner + self.blocking.position(i, j, 0), self.reading.width
+        )
 
-        def read(i: int, j: int) -> Value:
-            return self.data.load(corner + self.blocking.position(i, j, 0), self.reading.width)
 
-        return read
+def matrix(operands: Operands, side: str, reading: Reading, batch: Value) -> InPlace | Reshaped:
+    if reading.blocking:
+        return Reshaped(operands, side, reading, batch)
+    return InPlace(operands, side, reading, operands.batch(batch))

@@ -11,10 +11,11 @@ from ...kernel import I64, Type
 from ...kernel.opencl import OpenCLBuilder
 from ...layout import Axis, Layout, layout
 from .. import access
+from ..blocking import Blocking
 from ..operands import Operands
 from ..product import Epilogue, Product, Shapeless, Window
 from . import memory, runtime
-from .matrices import Blocking, InPlace, Reading, Reshaped, in_place, vector_width
+from .matrices import InPlace, Reading, Reshaped, in_place, runs_along_k, vector_width
 from .tile import Patch
 
 _GROUP = 64
@@ -27,7 +28,7 @@ def _reshape(
     operands, batch = Operands(k, product), k.parameter("first_batch") + k.work_item(axis=2)
     del k.parameters["b"], k.parameters["out"]
     matrix = InPlace(operands, "a", source, operands.batch(batch))
-    reshaped = Reshaped(k, "a", target, batch)
+    reshaped = Reshaped(operands, "a", target, batch)
     pieces, number = k.parameter("pieces"), k.work_item(axis=0)
     if source.along_k:
         row, column = number // pieces * rows, number % pieces * depth
@@ -87,8 +88,10 @@ class Reshaper:
     def launch(self, batches: range, rows: range, index: Type) -> runtime.Launch:
         """It runs on the side's buffers, followed by the copy."""
         blocking, held = self.blocking, self.held
-        most = min(16 if self.on.is_cpu else 4, 64 // held.word.itemsize)
-        height = vector_width(blocking.rows, most)
+        straight = blocking.along_k and runs_along_k(self.product, "a")
+        nbytes = 64 if self.on.is_cpu or self.place.dtype.block_size > 4 else 16
+        most = min(nbytes // held.word.itemsize, 16 if straight or self.on.is_cpu else 8)
+        height = 1 if straight else vector_width(blocking.rows, most)
         source = in_place(self.product, "a", held, height, most, most)
         width = vector_width(blocking.depth, most) if blocking.along_k else height
         target = Reading(held, blocking.along_k, width, blocking=blocking)
@@ -106,10 +109,18 @@ class Reshaper:
         return runtime.Launch(code, buffers, scalars, grid, (group, 1, 1), "pack")
 
 
+def as_words(place: Layout, word: Scalar) -> Layout:
+    """The same memory as unsigned words. Blocks must run along the last axis."""
+    size, length = place.dtype.block_size, place.dtype.block_bytes // word.word.itemsize
+    *outer, last = (Axis(axis.size, axis.stride // size * length) for axis in place.axes)
+    last = last if size == 1 else Axis(last.size // size * length, 1)
+    return layout(word, (*outer, last), place.offset // size * length, place.device)
+
+
 def reshape(place: Layout, data: Any, blocking: Blocking) -> Any:
     """The reshaped copy of `[..., rows, K]`, whose elements take whole bytes."""
     bits = SCALARS[f"uint{8 * place.dtype.block_bytes}"]
-    plain = layout(bits, tuple(Axis(*axis[:2]) for axis in place.axes), place.offset, place.device)
+    plain = as_words(place, bits)
     reshaper = Reshaper(plain, place.shape, bits, blocking)
     everything = range(reshaper.batches), range(reshaper.rows)
     nbytes = reshaper.nbytes(*everything)

@@ -1,4 +1,4 @@
-"""Kernels whose work-groups stage their operands in local memory, one step ahead of the sums."""
+"""Kernels whose work-groups stage their operands in local memory, some steps ahead of the sums."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...kernel import U32, Value, Variable
+from ...kernel import U32, Value
 from ...kernel.opencl import OpenCLBuilder
-from ..operands import Operands
 from . import tensor_cores
-from .matrices import Aligned, InPlace, Reading, vector_width
+from .matrices import Aligned, InPlace, Reading, Reshaped, matrix, vector_width
+from .split import Share
 from .tile import Design, Spread, Tile
 
 VECTOR_BYTES = 16
+_BAND = 8  # work-groups run down a band of so many, so that those at work share their operands
 
 
 class Shelf(NamedTuple):
@@ -36,25 +37,29 @@ class Shelf(NamedTuple):
         return row * self.deep + (column // self.deep * self.pitch + column % self.deep)
 
 
-def shelves(design: Design, tensor: bool) -> tuple[Shelf, Shelf]:
+def shelves(design: Design) -> tuple[Shelf, Shelf]:
     assert design.group is not None
-    deep = tensor_cores.SLICE_BYTES // design.a.held.word.itemsize if tensor else 1
+    deep = tensor_cores.SLICE_BYTES // design.a.held.word.itemsize if design.tensor else 1
     rows = design.m0 * design.group[1], design.n0 * design.group[0]
     return Shelf(rows[0], design.k0, deep), Shelf(rows[1], design.k0, deep)
 
 
 class _Stage:
-    """Moves a side from global memory through registers to one of two shelves."""
+    """Moves a side from global memory to a ring of shelves, through registers if it must."""
 
-    def __init__(self, source: InPlace, shelf: Shelf, first: Value, me: Value, team: int) -> None:
-        k, (held, along_k, width, *_) = source.k, source.reading
-        assert isinstance(k, OpenCLBuilder)
+    def __init__(
+        self, source: InPlace | Reshaped, design: Design, shelf: Shelf, first: Value, me: Value
+    ) -> None:
+        k, (held, along_k, width, aligned, *_) = source.k, source.reading
+        assert isinstance(k, OpenCLBuilder) and design.group is not None
         self.k, self.source, self.shelf, self.first = k, source, shelf, first
-        self.memory = Aligned.of(k.array(held.word, 2 * shelf.size, "local"))
+        self.memory = k.array(held.word, design.stages * shelf.size, "local")
+        nbytes, team = width * held.word.itemsize, math.prod(design.group)
+        self.direct = design.tensor and along_k and aligned and nbytes >= 4 and source.is_verbatim
         # Registers hold whole words, or a GPU would unpack narrow ones and pack them again.
-        self.carrier = U32 if held.word.itemsize < 4 <= width * held.word.itemsize else held.word
+        self.carrier = U32 if held.word.itemsize < 4 <= nbytes else held.word
         vectors = shelf.rows * shelf.depth // width
-        self.moves: list[tuple[Value, Value, Value | None, Variable]] = []
+        self.moves: list[tuple[Value, Value]] = []
         for start in range(0, vectors, team):
             number = me + start
             if along_k:  # neighbours share a row for as long as that fills a memory transaction
@@ -62,61 +67,79 @@ class _Stage:
                 row = number // beside % shelf.rows
                 column = (number // (beside * shelf.rows) * beside + number % beside) * width
             else:
-                row, column = (
-                    number % (shelf.rows // width) * width,
-                    number // (shelf.rows // width),
-                )
-            needed = number < vectors if start + team > vectors else None
-            column = column if needed is None else k.where(needed, column, 0)
-            register = k.variable(k.constant(0, held.word, width).view(self.carrier))
-            self.moves.append((row, column, needed, register))
+                across = shelf.rows // width
+                row, column = number % across * width, number // across
+            self.moves.append((row, column))
+        self.last = me < vectors % team if vectors % team else None  # who has a last move
+        nothing = k.constant(0, held.word, width).view(self.carrier)
+        self.registers = [] if self.direct else [k.variable(nothing) for _ in self.moves]
 
-    def fetch(self, step: Value, masked: bool) -> None:
-        for row, column, _, register in self.moves:
-            words = self.source.read(self.first + row, step * self.shelf.depth + column, masked)
-            register.value = words.view(self.carrier)
-
-    def shelve(self, step: Value) -> None:
-        memory = self.shelf_for(step)
-        for row, column, needed, register in self.moves:
-            if needed is None:
-                self._store(memory, row, column, register.value)
+    def _each(self, move: Callable[[int, Value, Value], None]) -> None:
+        for i, (row, column) in enumerate(self.moves):
+            if self.last is None or i < len(self.moves) - 1:
+                move(i, row, column)
             else:
-                with self.k.when(needed):
-                    self._store(memory, row, column, register.value)
+                with self.k.when(self.last):
+                    move(i, row, column)
 
-    def _store(self, memory: Aligned, row: Value, column: Value, carried: Value) -> None:
-        shelf, along_k, words = self.shelf, self.source.reading.along_k, carried.view(memory.type)
+    def fetch(self, step: Value, slot: Value, masked: bool) -> None:
+        def move(i: int, row: Value, column: Value) -> None:
+            at = self.first + row, step * self.shelf.depth + column, masked
+            if self.direct:
+                target = self.at(slot) + self.shelf.position(row, column)
+                tensor_cores.copy(target, *self.source.address(*at), self.source.reading.width)
+            else:
+                self.registers[i].value = self.source.read(*at).view(self.carrier)
+
+        self._each(move)
+
+    def shelve(self, slot: Value) -> None:
+        shelf, along_k = self.shelf, self.source.reading.along_k
         adjacent = along_k == (shelf.deep > 1)
-        run = min(words.lanes, 4 if shelf.deep == 1 else shelf.deep) if adjacent else 1
-        corner = memory + shelf.position(row, column)
-        step = 1 if adjacent else shelf.pitch if along_k else shelf.deep
-        for lane in range(0, words.lanes, run):
-            corner.store(lane * step, words[lane : lane + run])
+        apart = 1 if adjacent else shelf.pitch if along_k else shelf.deep
 
-    def shelf_for(self, step: Value) -> Aligned:
-        return Aligned.of(self.memory + step % 2 * self.shelf.size)
+        def move(i: int, row: Value, column: Value) -> None:
+            words = self.registers[i].value.view(self.memory.type)
+            run = min(words.lanes, 4) if shelf.deep == 1 else words.lanes
+            run = min(run, VECTOR_BYTES // words.type.itemsize) if adjacent else 1
+            corner = self.at(slot) + shelf.position(row, column)
+            for lane in range(0, words.lanes, run):
+                corner.store(lane * apart, words[lane : lane + run])
 
-    def reader(self, step: Value, mine: Spread) -> Callable[[int, int], Value]:
-        memory = self.shelf_for(step)
+        if not self.direct:
+            self._each(move)
+
+    def at(self, slot: Value) -> Aligned:
+        return Aligned.of(self.memory + slot * self.shelf.size)
+
+    def reader(self, slot: Value, mine: Spread) -> Callable[[int, int], Value]:
+        memory = self.at(slot)
         return lambda i, j: memory.load(self.shelf.position(mine.at(i), j), mine.run)
 
 
-def gemm_local(k: OpenCLBuilder, design: Design, tensor: bool) -> None:
+def _banded(k: OpenCLBuilder) -> tuple[Value, Value]:
+    """The row and the column of this work-group's part of the result."""
+    x, y = k.work_item("group_id", 0), k.work_item("group_id", 1)
+    top = y // _BAND * _BAND
+    height = k.min(k.parameter("groups_down") - top, _BAND)
+    number = (y - top) * k.parameter("groups_across") + x
+    return top + number % height, number // height
+
+
+def gemm_staged(k: OpenCLBuilder, design: Design) -> None:
     """ "local" and "tensor". A warp covers a rectangle of the result, to read little twice."""
     assert design.group is not None
-    (across, down), m0, n0 = design.group, design.m0, design.n0
-    k.group = design.group
-    operands = Operands(k, design.product)
-    batch, me = operands.batch(k.work_item(axis=2)), k.work_item("local_id", 0)
-    me += k.work_item("local_id", 1) * across
-    m, n = k.work_item("group_id", 1) * (m0 * down), k.work_item("group_id", 0) * (n0 * across)
-    a, b = (
-        _Stage(InPlace(operands, side, reading, batch), shelf, first, me, across * down)
+    (across, down), m0, n0, tensor = design.group, design.m0, design.n0, design.tensor
+    k.group, operands = design.group, Share(k, design)
+    me = k.work_item("local_id", 0) + k.work_item("local_id", 1) * across
+    m, n = _banded(k)
+    m, n = k.parameter("first_m") + m * (m0 * down), k.parameter("first_n") + n * (n0 * across)
+    a, b = stages = [
+        _Stage(matrix(operands, side, reading, operands.number), design, shelf, first, me)
         for side, reading, shelf, first in zip(
-            "ab", (design.a, design.b), shelves(design, tensor), (m, n), strict=True
+            "ab", (design.a, design.b), shelves(design), (m, n), strict=True
         )
-    )
+    ]
 
     wide, high = tensor_cores.WARP if tensor else (math.gcd(across, 8), math.gcd(down, 4))
     warp, lane = me // (wide * high), me % (wide * high)
@@ -127,25 +150,41 @@ def gemm_local(k: OpenCLBuilder, design: Design, tensor: bool) -> None:
     tile = Tile(operands, design, 2 if tensor else column_run, along_k=False)
 
     # The last step goes first, so that the loop meets only whole ones.
-    steps = (operands.K + (design.k0 - 1)) // design.k0
-    for stage in (a, b):
-        stage.fetch(k.max(steps - 1, 0), masked=design.tail)
-        stage.shelve(k.to_index(0))
-    k.barrier()
-    for step in tile.steps(steps):
-        with k.when(step + 1 < steps):
-            a.fetch(step, masked=False)
-            b.fetch(step, masked=False)
+    start, steps = operands.steps((operands.K + (design.k0 - 1)) // design.k0)
+    lead, direct = design.stages - 1, a.direct or b.direct
+
+    def fetch(turn: Value, slot: Value, is_first: bool = False) -> None:
+        step = start + (steps if is_first else turn) - 1
+        with k.when(turn < steps):
+            for stage in stages:
+                stage.fetch(step, slot, masked=is_first and design.tail)
+        if direct:
+            tensor_cores.close_copies(k)
+
+    def shelve(slot: Value, wait: bool) -> None:
+        for stage in stages:
+            stage.shelve(slot)
+        if wait:
+            if direct:
+                tensor_cores.await_copies(k, lead - 1)
+            k.barrier()
+
+    for early in range(lead):
+        fetch(k.to_index(early), k.to_index(early), early == 0)
+        shelve(k.to_index(early), wait=early == lead - 1)
+    full, empty = k.variable(k.to_index(0)), k.variable(k.to_index(lead))
+    for turn in tile.steps(steps):
+        slot = full.value
+        fetch(turn + lead, empty.value)
         if tensor:
-            corners = (s.shelf_for(step) + at * s.shelf.deep for s, at in ((a, top), (b, left)))
+            corners = (s.at(slot) + at * s.shelf.deep for s, at in ((a, top), (b, left)))
             tensor_cores.add(tile, *corners, pitches=(a.shelf.pitch, b.shelf.pitch), lane=lane)
         else:
             tile.add(
-                tile.patch(a.reader(step, rows), Reading(design.a.held, False, row_run)),
-                tile.patch(b.reader(step, columns), Reading(design.b.held, False, column_run)),
+                tile.patch(a.reader(slot, rows), Reading(design.a.held, False, row_run)),
+                tile.patch(b.reader(slot, columns), Reading(design.b.held, False, column_run)),
             )
-        a.shelve(step + 1)
-        b.shelve(step + 1)
-        k.barrier()
+        shelve(empty.value, wait=True)
+        full.value, empty.value = k.where(slot < lead, slot + 1, 0), slot
     rows, columns = rows._replace(first=rows.first + m), columns._replace(first=columns.first + n)
-    tile.finish(batch, rows, columns)
+    tile.finish(operands.batch(operands.number), rows, columns)

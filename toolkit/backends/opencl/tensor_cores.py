@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import pyopencl as cl
-
 from ...dtypes import Affine, Block, DType, Scalar
 from ...dtypes.scalar import BFLOAT16, FLOAT16
-from ...kernel import F32, U32, Pointer, Value
+from ...kernel import F32, I32, U16, U32, Pointer, Value
 from ...kernel.opencl import OpenCLBuilder
 from ..access import storage
 from ..product import Product
@@ -17,12 +15,22 @@ from .tile import Tile
 WARP = 4, 8  # its members across and down the result
 COLUMN_RUN = 8
 SLICE_BYTES = 64  # of a row, for two instructions
-_NAMES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
 
 
-def exist(info: cl.Device) -> bool:
-    nvidia = "cl_nv_device_attribute_query" in info.extensions.split()
-    return nvidia and info.compute_capability_major_nv >= 8
+class _Pair(Scalar):
+    """A float as two bfloat16 that add up to it, the larger in the low half of a word."""
+
+    def encode(self, value: Value) -> Value:
+        # Infinity goes to the lesser half, which never meets the other side's lesser half.
+        k, infinite = value.k, abs(value).eq(float("inf"))
+        larger = k.where(infinite, k.clip(value, -1, 1), k.clip(value, BFLOAT16.min, BFLOAT16.max))
+        code = BFLOAT16.encode(larger)
+        return code.cast(U32) | BFLOAT16.encode(value - BFLOAT16.decode(code)).cast(U32) << 16
+
+
+PAIR = _Pair("bfloat16 pair", 32, U32)
+PAIR.compute = F32
+_NAMES = {"float16": "f16", "bfloat16": "bf16", PAIR.name: "bf16", "int8": "s8", "uint8": "u8"}
 
 
 def _fits(dtype: DType, held: Scalar) -> bool:
@@ -35,7 +43,7 @@ def factors(product: Product) -> tuple[Scalar, Scalar] | None:
     sums = product.epilogue.sums
     if sums == F32:
         exact = [held for held in (FLOAT16, BFLOAT16) if _fits(a, held) and _fits(b, held)]
-        held = exact[0] if exact else BFLOAT16 if product.precision == "fast" else None
+        held = exact[0] if exact else {"fast": BFLOAT16, "high": PAIR}.get(product.precision)
         return None if held is None else (held, held)
     if sums.itemsize > 4 or any(isinstance(x, Block) or storage(x).bits > 8 for x in dtypes):
         return None
@@ -58,6 +66,32 @@ def multiply(
     k.statement(f'__asm__ volatile("{instruction} {registers};" : {outputs} : {inputs});')
 
 
+def copy(target: Pointer, source: Pointer, count: Value | None, lanes: int) -> None:
+    """Start to copy a vector from global to local memory; words past `count` become zero."""
+    k, size = target.k, target.type.itemsize
+    assert isinstance(k, OpenCLBuilder)
+    nbytes = k.constant(lanes * size, I32) if count is None else (count * size).cast(I32)
+    instruction = f"cp.async.{'cg' if lanes * size == 16 else 'ca'}.shared.global"
+    operands = f'"r"((uint)(size_t){target.ref}), "l"((ulong){source.ref}), "r"({nbytes.ref})'
+    text = f"{instruction} [%0], [%1], {lanes * size}{'' if count is None else ', %2'};"
+    k.statement(f'__asm__ volatile("{text}" :: {operands} : "memory");')
+
+
+def close_copies(k: OpenCLBuilder) -> None:
+    """The copies started since the last call become a batch."""
+    k.statement('__asm__ volatile("cp.async.commit_group;" ::: "memory");')
+
+
+def await_copies(k: OpenCLBuilder, but: int) -> None:
+    """Wait for all batches but the last few."""
+    k.statement(f'__asm__ volatile("cp.async.wait_group {but};" ::: "memory");')
+
+
+def _halves(words: Value) -> Value:
+    """Four pairs as two words of the larger halves, then two of the lesser."""
+    return words.view(U16).shuffle([0, 2, 4, 6, 1, 3, 5, 7]).view(U32)
+
+
 def add(tile: Tile, a: Pointer, b: Pointer, pitches: tuple[int, int], lane: Value) -> None:
     """Add a step's products, from the shelves' first rows for this warp.
 
@@ -66,20 +100,25 @@ def add(tile: Tile, a: Pointer, b: Pointer, pitches: tuple[int, int], lane: Valu
     """
     design, deep = tile.design, SLICE_BYTES // a.type.itemsize
     types = ".".join(_NAMES[side.held.name] for side in (design.a, design.b))
+    paired = design.a.held is PAIR
+    meetings = [(2, 0), (0, 2), (0, 0)] if paired else [(0, 0), (2, 2)]  # of each side's words
     line, quarter = lane // 4, lane % 4 * (deep // 4)
     a, b = a + line * deep + quarter, b + (line // 2 * COLUMN_RUN + line % 2) * deep + quarter
+
+    def words(shelf: Pointer, at: int) -> Value:
+        loaded = shelf.load(at, deep // 4).view(U32)
+        return _halves(loaded) if paired else loaded
+
     sums = {place: [pair.value[0], pair.value[1]] for place, pair in tile.sums.items()}
     for slice in range(design.k0 // deep):
-        rows = [
-            a.load(slice * pitches[0] + 8 * i * deep, deep // 4).view(U32) for i in range(design.m0)
-        ]
+        rows = [words(a, slice * pitches[0] + 8 * i * deep) for i in range(design.m0)]
         for j in range(0, design.n0, 2):
             row = j // COLUMN_RUN * COLUMN_RUN * WARP[0] + j % COLUMN_RUN
-            column = b.load(slice * pitches[1] + row * deep, deep // 4).view(U32)
-            for word in (0, 2):
+            column = words(b, slice * pitches[1] + row * deep)
+            for ours, theirs in meetings:
                 for i in range(0, design.m0, 2):
-                    left = [rows[i + below][word + on] for on in (0, 1) for below in (0, 1)]
-                    right = column[word], column[word + 1]
+                    left = [rows[i + below][ours + on] for on in (0, 1) for below in (0, 1)]
+                    right = column[theirs], column[theirs + 1]
                     multiply(tile.k, types, sums[i, j] + sums[i + 1, j], left, right)
     for place, pair in tile.sums.items():
         pair.value = tile.k.join(sums[place])

@@ -20,6 +20,12 @@ from ..product import Shapeless
 from .matrices import Aligned, Reading
 
 F16 = np.dtype("f2")
+_MOST_TOTALS_IN_REGISTERS = 64
+
+
+def wrapping(sums: Type) -> Type:
+    """Sums of int64 may wrap on their way, which C allows only to unsigned types."""
+    return U64 if sums == I64 else sums
 
 
 class Arithmetic(NamedTuple):
@@ -47,6 +53,9 @@ class Design(NamedTuple):
     group: tuple[int, int] | None  # the work-group's size, where its members work together
     tail: bool  # whether `k0` might not divide K
     cpu: bool
+    split: bool  # whether work-groups share out K
+    tensor: bool  # whether tensor cores multiply
+    stages: int  # steps that local memory holds at once
 
 
 class Spread(NamedTuple):
@@ -101,8 +110,7 @@ class Tile:
         self.zero = self.k.constant(0, self.type, lanes)
         places = itertools.product(range(design.m0), range(0, design.n0, 1 if along_k else lanes))
         self.sums = {place: self.k.variable(self.zero) for place in places}
-        wanted = operands.epilogue.sums
-        self.totals = self.k.array(U64 if wanted == I64 else wanted, design.m0 * design.n0)
+        self.totals = self.k.array(wrapping(operands.epilogue.sums), design.m0 * design.n0)
 
     def patch(self, read: Callable[[int, int], Value], reading: Reading) -> Patch:
         """The factors for the words that `read` returns."""
@@ -159,8 +167,9 @@ class Tile:
         if aligned:
             operands.out.data = Aligned.of(operands.out.data)
         size, n0 = self.design.m0 * self.design.n0, self.design.n0
-        if not self.design.cpu:
-            k.statement("#pragma unroll")  # so that the totals can stay in registers
+        if not self.design.cpu:  # unrolled, the totals can stay in registers
+            crowded = self.design.arithmetic.chunk and size > _MOST_TOTALS_IN_REGISTERS
+            k.statement("#pragma unroll 1" if crowded else "#pragma unroll")
         for at in k.range(0, size, width):
             m, n = rows.at(at // n0), columns.at(at % n0)
             totals = self.totals.load(at, width).cast(operands.epilogue.sums)

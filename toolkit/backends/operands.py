@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..dtypes import Affine, Scalar
-from ..kernel import BOOL, F32, I32, I64, Builder, Index, Value
+from ..kernel import BOOL, F32, I32, I64, Builder, Index, Type, Value
 from .access import Access, Run, storage
 from .product import Shapeless
+
+EPILOGUE_INPUTS = {"bias"} | {
+    f"{name}_{table}" for name in ("a", "b", "bias", "out") for table in ("scale", "zero_point")
+}
 
 
 def unravel(index: Value, sizes: Sequence[Index]) -> list[Value]:
@@ -75,14 +79,19 @@ class Operands:
         return Run(a_at), Run([*batch, n, 0], -2, run.lanes, run.count)
 
     def finish(self, run: Run, sums: Value) -> None:
-        """Turn the sums for a run along a row of `out` into results, and store them."""
+        """Turn the sums for a run along a row of `out` into results, and store them.
+
+        Integer sums may come in any type that holds them exactly.
+        """
         out = self.out.dtype
-        if sums.type.kind == "f":
+        if self.epilogue.sums.kind == "f":
             self._finish_real(run, sums, None)
         elif isinstance(out, Scalar) and out.is_integer:
-            self._finish_integer(run, sums, out)
+            self._finish_integer(run, sums.cast(self.epilogue.sums), out)
         elif self.epilogue.requantize != "float":
-            self._requantize(run, sums)
+            self._requantize(run, sums.cast(self.epilogue.sums))
+        elif isinstance(out, Affine) and self.epilogue.activation is None:
+            self._finish_affine(run, sums.cast(F32), out)
         else:
             self._finish_real(run, sums.cast(out.compute), self._step(run))
 
@@ -99,14 +108,28 @@ class Operands:
     def _scaled(self, name: str, value: Value) -> Value:
         return value * self.k.parameter(name, value.type) if self.epilogue.scaled else value
 
+    def _real_bias(self, run: Run, type: Type, step: Value | None) -> Value:
+        assert self.bias is not None
+        bias = self.bias.values(run)
+        if step is not None and bias.type.kind != "f":  # plain integers count in steps too
+            bias = bias.cast(type) * step.cast(type)
+        return self._scaled("beta", bias.cast(type))
+
     def _finish_real(self, run: Run, sums: Value, step: Value | None) -> None:
         value = self._scaled("alpha", sums if step is None else sums * step.cast(sums.type))
         if self.bias is not None:
-            bias = self.bias.values(run)
-            if step is not None and bias.type.kind != "f":  # plain integers count in steps too
-                bias = bias.cast(sums.type) * step.cast(sums.type)
-            value += self._scaled("beta", bias.cast(sums.type))
+            value += self._real_bias(run, sums.type, step)
         self.out.write(run, self._activate(value).cast(self.out.dtype.compute))
+
+    def _finish_affine(self, run: Run, sums: Value, out: Affine) -> None:
+        """The divisions are the same for every row, so they leave the loop."""
+        step, (scale, zero_point) = self._step(run), self.out.scales(run)
+        ratio = self._scaled("alpha", (1 if step is None else step) / scale)
+        if self.bias is None:
+            steps = sums * ratio
+        else:
+            steps = self.k.mad(sums, ratio, self._real_bias(run, F32, step) / scale)
+        self.out.write_words(run, out.code(steps, zero_point))
 
     def _integer_bias(self, run: Run) -> Value:
         assert self.bias is not None

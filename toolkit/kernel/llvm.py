@@ -10,7 +10,7 @@ import numpy as np
 
 from .builder import COMPARISONS, Builder, Variable
 from .isa import Isa
-from .value import BOOL, F32, I32, I64, U16, Pointer, Type, Value
+from .value import BOOL, F32, I32, I64, U8, U16, Pointer, Type, Value
 
 _SPELLINGS = {  # for floats, signed and unsigned integers
     "+": ("fadd", "add", "add"),
@@ -61,6 +61,13 @@ def _numbers(values: np.ndarray) -> list[str]:
     return [str(number).lower() for number in values.tolist()]
 
 
+def _are_bytes(values: np.ndarray) -> bool:
+    """Whether all are small integers within a span of 256, and none is -0.0."""
+    if not (abs(values) < 256).all() or np.ptp(values) > 255:
+        return False
+    return values.astype(I32).astype(values.dtype).tobytes() == values.tobytes()
+
+
 class LLVMBuilder(Builder):
     """Builds `void kernel(i64, i64, i64, i64, i64)`.
 
@@ -77,6 +84,7 @@ class LLVMBuilder(Builder):
         self.task, self.previous_task, self.worker = self.arguments[2:]
         self.parameters: dict[str, Value] = {}
         self.buffers: list[str] = []
+        self.unchanging: set[str] = set()  # buffers whose loads may move out of loops
         self._globals: dict[str, str] = {}
         self._entry: list[str] = []
         self._lines: list[str] = []
@@ -138,7 +146,8 @@ class LLVMBuilder(Builder):
         position = self.parameter(name)
         with self._on_entry():
             array = self.pointer(self.arguments[1], I64)[position]
-            return self.pointer(self.pointer(array + _DATA_FIELD, I64)[0], type)
+            data = self.pointer(self.pointer(array + _DATA_FIELD, I64)[0], type)
+        return replace(data, space="constant") if name in self.unchanging else data
 
     def _allocate(self, what: str) -> str:
         with self._on_entry():
@@ -251,7 +260,8 @@ class LLVMBuilder(Builder):
     def load(self, pointer: Pointer, lanes: int, count: Value | None) -> Value:
         if count is None:
             text = f"load {spell(pointer.type, lanes)}, {operand(pointer)}, align 1"
-            return self.emit(text, pointer.type, lanes)
+            note = ", !invariant.load !{}" * (pointer.space == "constant")
+            return self.emit(text + note, pointer.type, lanes)
         if lanes == 1:
             return self.load(pointer, 2, self.min(count, 1))[0]
         zero, mask = self.constant(0, pointer.type, lanes), self._mask(lanes, count)
@@ -277,6 +287,12 @@ class LLVMBuilder(Builder):
             starts = range(0, index.lanes, width)
             return self.join([self.lookup(values, index[at : at + width]) for at in starts])
         index = index.cast(I32)
+        if width < len(values) <= 16 and _are_bytes(values):  # one byte shuffle beats two permutes
+            least = int(values.min())
+            entries = np.resize(np.resize(values - least, 16), 32).astype(U8)
+            table, picks = self.constant(entries, U8), (index & 15).view(U8)
+            found = self.intrinsic("x86.avx2.pshuf.b", table, table, picks).view(I32)
+            return (found + (least - int(entries[0]) * 0x01010100)).cast(values.dtype)
         if len(values) > width:
             half = 1 << (len(values) - 1).bit_length() - 1
             low, high = self.lookup(values[:half], index), self.lookup(values[half:], index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import operator
@@ -32,6 +33,8 @@ _WEIGHTS = {2: "[out, height, width, in]", 3: "[out, depth, height, width, in]"}
 
 def _frozen(value: Any) -> Any:
     """Nested sequences of integers, as tuples."""
+    if type(value) is int:
+        return value
     if isinstance(value, list | tuple) or np.ndim(value):
         return tuple(map(_frozen, value))
     try:
@@ -126,15 +129,14 @@ def _depthwise(x: Layout, w: Layout, *geometry: Any) -> Arranged:
     return _arranged(x, w.with_axes([columns, taps]), window)
 
 
+@functools.lru_cache(maxsize=2048)
+def _flattens(place: Layout, split: int) -> bool:
+    return None not in (_merged(place, place.axes[:split]), _merged(place, place.axes[split:]))
+
+
 def _flattenable(w: Tensor, split: int) -> Tensor:
     """The weight, in a form where the axes before and after `split` each walk as one."""
-
-    def flattens(place: Layout) -> bool:
-        return None not in (_merged(place, place.axes[:split]), _merged(place, place.axes[split:]))
-
-    if w.layout.is_contiguous and len(w.buffers) == 1 or flattens(w.layout):
-        return w
-    if flattens((w := copied(w, w.device)).layout):
+    if _flattens(w.layout, split) or _flattens((w := copied(w, w.device)).layout, split):
         return w
     dtype = w.dtype
     assert isinstance(dtype, Affine)
@@ -149,9 +151,10 @@ def _flattenable(w: Tensor, split: int) -> Tensor:
 def _convolve(
     arranger: Callable[..., Arranged], x: Any, w: Tensor, bias: Any, geometry: Any, options: Any
 ) -> Tensor:
-    if unknown := options.keys() - _DEFAULTS.keys():
-        raise BadType(f"unknown option {min(unknown)!r}; the others are {', '.join(_DEFAULTS)}")
-    return run(arranger, geometry, x, w, bias, **_DEFAULTS | options)
+    if len(settings := _DEFAULTS | options) > len(_DEFAULTS):
+        unknown = min(options.keys() - _DEFAULTS.keys())
+        raise BadType(f"unknown option {unknown!r}; the others are {', '.join(_DEFAULTS)}")
+    return run(arranger, geometry, x, w, bias, *settings.values())
 
 
 def _dense(rank: int, x: Any, w: Any, bias: Any, geometry: Any, options: Any) -> Tensor:
@@ -169,7 +172,7 @@ def conv2d(
 
     `padding` is a number, one for each axis, or a (before, after) pair for each.
     """
-    return _dense(2, x, w, bias, _frozen((stride, padding, dilation)), options)
+    return _dense(2, x, w, bias, (_frozen(stride), _frozen(padding), _frozen(dilation)), options)
 
 
 def conv3d(
@@ -177,14 +180,14 @@ def conv3d(
     stride: Any = 1, padding: Any = 0, dilation: Any = 1, **options: Any,
 ) -> Tensor:  # fmt: skip
     """`[N, D, H, W, C]` by `[OC, KD, KH, KW, C]`; otherwise as `conv2d`."""
-    return _dense(3, x, w, bias, _frozen((stride, padding, dilation)), options)
+    return _dense(3, x, w, bias, (_frozen(stride), _frozen(padding), _frozen(dilation)), options)
 
 
 def transpose_conv2d(
     x: Any, w: Any, bias: Any = None, *, stride: Any = 1, out_pad: Any = 0, **options: Any
 ) -> Tensor:
     """Input `i` and tap `t` add to output `i * stride + before + t`; a negative pad crops."""
-    return _dense(2, x, w, bias, (*_frozen((stride, out_pad)), None), options)
+    return _dense(2, x, w, bias, (_frozen(stride), _frozen(out_pad), None), options)
 
 
 def depthwise_conv2d(
@@ -198,5 +201,5 @@ def depthwise_conv2d(
     x, w = operands(x, w)
     if w.ndim not in (3, 4):
         raise BadValue(f"the weight has shape [height, width, channels, multiplier]; got {w.shape}")
-    geometry = _frozen((stride, padding, dilation))
+    geometry = _frozen(stride), _frozen(padding), _frozen(dilation)
     return _convolve(_depthwise, x, _flattenable(w, 2), bias, geometry, options)

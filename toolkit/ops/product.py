@@ -134,9 +134,7 @@ def run(
     if bias is not None and beta != 0:
         a, b, bias = operands(a, b, bias)
     else:
-        bias = None
-        if not (type(a) is type(b) is Tensor and a.layout.device == b.layout.device):
-            a, b = operands(a, b)
+        (a, b), bias = operands(a, b), None
     if dtype is not None:
         dtype = as_dtype(dtype)
     if out is not None:

@@ -19,12 +19,13 @@ def _family(product: Product, isa: Isa) -> str:
     names, weights = schemes.families(product, isa), schemes.codes(product, isa)
     top = weights.integers.top if weights and weights.integers else 255
     rows = product.sizes[0]
+    slow_bytes = "int16" in names and simd.widens_bytes(isa, 255, schemes.reach(product))
     wanted = {
         "amx_bfloat16": rows >= (24 if "scaled_int8" in names else 8 if weights else 3),
         "amx_split": rows >= 24,
         "amx_int8": rows >= 4,
         "scaled_int8": rows < 96 or not ("scaled_int16" in names and simd.widens_bytes(isa, top)),
-        "int8": rows < 3 or not ("int16" in names and simd.widens_bytes(isa, 255)),
+        "int8": rows < 3 or not slow_bytes,
         "scaled_int16": rows >= 20,
     }
     return next(name for name in names if wanted.get(name, True))
@@ -40,9 +41,13 @@ def _tile(product: Product, isa: Isa, family: str, unpack: bool) -> tuple[int, i
     (m, n), roomy = product.sizes[:2], isa.registers == 32
     if "amx" in family:
         return 16 * (1 + (m > 16)), 1 + (n > 16)
-    if family == "scaled_int8" and not (roomy and simd.has_byte_dots(isa)):
-        rows = _least_waste(m, range(1, 5))
-        return rows, 2
+    if (
+        family.endswith("int8")
+        and not simd.has_byte_dots(isa)
+        or family == "scaled_int8"
+        and not roomy
+    ):
+        return _least_waste(m, range(1, 6 if unpack and family != "int8" else 5)), 2
     if family == "scaled_int8" or (not unpack and schemes.codes(product, isa)):
         rows = _least_waste(m, range(1, 7))
         if roomy:

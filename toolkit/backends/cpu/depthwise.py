@@ -1,115 +1,166 @@
-"""Depthwise convolution. A task takes a band of rows of one register's width of channels.
+"""Depthwise convolution. A task takes a band of output rows, for a slab of channels.
 
-It decodes its input once, into a padded copy in cache, so the taps need no edge cases.
+It decodes each input row once, into a ring of padded rows in cache, so taps have no edge cases.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import plans
-from ...kernel import F32, Type, Value
+from ...errors import BadConfig
+from ...kernel import F32, Index, Pointer, Type, Value
 from ...kernel.llvm import LLVMBuilder
 from .. import depthwise
 from ..access import Run
-from ..operands import Operands, unravel
+from ..operands import EPILOGUE_INPUTS, Operands, unravel
 from ..product import Product, Shapeless
 from . import runtime, workspace
 from .pool import MAX_THREADS
 
-_BAND_BYTES = 24 << 10
 _PRODUCTS_PER_THREAD = 100_000
+_MOST_UNROLLED_TAPS = 7
 
 
-def _band(
-    k: LLVMBuilder, operands: Operands, image: Value, top: Value, columns: Run,
-    multiplied: bool, type: Type, pixels: int,
-) -> None:  # fmt: skip
-    lanes, pitch = columns.lanes, k.parameter("pitch")
-    taps, stride, dilation, before, inputs, outputs = map(
-        operands.window, ("taps", "stride", "dilation", "before", "inputs", "outputs")
-    )
-    staged, filters = (workspace.area(k, name).view(type) for name in ("staged", "filters"))
-    rows, zero = k.min(k.parameter("band"), outputs[0] - top), k.constant(0, type, lanes)
-    for tap in k.range(operands.K):
-        filters.store(tap * lanes, depthwise.weights(operands, tap, columns).cast(type))
-    for row in k.range((rows - 1) * stride[0] + (taps[0] - 1) * dilation[0] + 1):
-        y, line = top * stride[0] + row - before[0], staged + row * pitch * lanes
-        left = k.min(before[1], pitch)
+class _Design(NamedTuple):
+    """What a kernel is compiled for. Knowing the taps of a row, it loads each pixel only once."""
+
+    type: Type
+    channels: int
+    pixels: int
+    multiplied: bool
+    taps: int  # that are unrolled along a row
+    stride: int
+    dilation: int
+
+
+class _Band:
+    def __init__(self, k: LLVMBuilder, operands: Operands, design: _Design, columns: Run) -> None:
+        self.k, self.operands, self.design, self.columns = k, operands, design, columns
+        self.filters = workspace.area(k, "filters").view(design.type)
+        self.zero = k.constant(0, design.type, design.channels)
+        for tap in k.range(operands.K):
+            weights = depthwise.weights(operands, tap, columns)
+            self.filters.store(tap * design.channels, weights.cast(design.type))
+
+    def line(self, row: Index) -> Pointer:
+        return workspace.area(self.k, "ring", row % self.k.parameter("reach")).view(
+            self.design.type
+        )
+
+    def stage(self, image: Value, row: Value) -> None:
+        """Decode a row of the padded input."""
+        k, lanes, pitch = self.k, self.design.channels, self.k.parameter("pitch")
+        before, inputs = self.operands.window("before"), self.operands.window("inputs")
+        line, y, left = self.line(row), row - before[0], k.min(before[1], pitch)
         right = k.where((y >= 0) & (y < inputs[0]), k.min(left + inputs[1], pitch), left)
         for x in k.range(left, right):
-            terms = depthwise.inputs(operands, [image, y, x - left], columns, multiplied)
-            line.store(x * lanes, terms.cast(type))
+            pixel = [image, y, x - left]
+            terms = depthwise.inputs(self.operands, pixel, self.columns, self.design.multiplied)
+            line.store(x * lanes, terms.cast(self.design.type))
         for x in k.range(pitch - right + left):
-            line.store(k.where(x < left, x, x - left + right) * lanes, zero)
-    results = k.array(type, pixels * lanes)
-    for row in k.range(rows):
-        for x in k.range(0, outputs[1], pixels):
-            sums = [k.variable(zero) for _ in range(pixels)]
+            line.store(k.where(x < left, x, x - left + right) * lanes, self.zero)
+
+    def convolve(self, image: Value, row: Value) -> None:
+        k, design, operands, lanes = self.k, self.design, self.operands, self.design.channels
+        taps, stride, dilation, outputs = map(
+            operands.window, ("taps", "stride", "dilation", "outputs")
+        )
+        lines = workspace.area(k, "lines").view(k.index)
+        for i in k.range(taps[0]):
+            lines[i] = (row * stride[0] + i * dilation[0]) % k.parameter("reach")
+        for step in k.range(0, outputs[1], design.pixels):
+            x = k.min(step, outputs[1] - design.pixels)  # the last tile overlaps the one before
+            sums = [k.variable(self.zero) for _ in range(design.pixels)]
             for i in k.range(taps[0]):
-                line = (row * stride[0] + i * dilation[0]) * pitch + x * stride[1]
-                for j in k.range(taps[1]):
-                    weight = filters.load((i * taps[1] + j) * lanes, lanes)
-                    first = staged + (line + j * dilation[1]) * lanes
-                    for p, total in enumerate(sums):
-                        terms = first.load(stride[1] * (p * lanes), lanes)
-                        total.value = k.mad(terms, weight, total.value)
+                line = workspace.area(k, "ring", lines[i]).view(design.type)
+                whole_row = design.taps > 1
+                for j in [0] if whole_row else k.range(taps[1]):
+                    first = line + (x * design.stride + j * design.dilation) * lanes
+                    self._add_taps(sums, first, self.filters + (i * taps[1] + j) * lanes)
+            m = (image * outputs[0] + row) * outputs[1] + x
             for p, total in enumerate(sums):
-                results.store(p * lanes, total.value)
-            m = (image * outputs[0] + top + row) * outputs[1] + x
-            for i in k.range(k.min(pixels, outputs[1] - x)):
-                run = Run([m + i, columns.at[-1]], -1, lanes, columns.count)
-                operands.finish(run, results.load(i * lanes, lanes).cast(operands.epilogue.sums))
+                run = Run([m + p, self.columns.at[-1]], -1, lanes, self.columns.count)
+                operands.finish(run, total.value)
+
+    def _add_taps(self, sums: list[Any], line: Pointer, filters: Pointer) -> None:
+        design, lanes = self.design, self.design.channels
+        uses = sorted(
+            (p * design.stride + j * design.dilation, p, j)
+            for p in range(design.pixels)
+            for j in range(design.taps)
+        )
+        for x, p, j in uses:
+            pixel, weight = line.load(x * lanes, lanes), filters.load(j * lanes, lanes)
+            sums[p].value = self.k.mad(pixel, weight, sums[p].value)
 
 
-def _kernel(k: LLVMBuilder, product: Shapeless, multiplied: bool, type: Type, pixels: int) -> None:
-    operands, lanes = Operands(k, product), k.isa.lanes
+def _kernel(k: LLVMBuilder, product: Shapeless, design: _Design, ragged: bool) -> None:
+    k.unchanging |= EPILOGUE_INPUTS
+    operands, lanes = Operands(k, product), design.channels
     image, band, slab = unravel(k.task, [k.parameter("bands"), k.parameter("slabs")])
-    n, top = slab * lanes, band * k.parameter("band")
-    for whole in (True, False):
+    n, top, stride = slab * lanes, band * k.parameter("band"), operands.window("stride")[0]
+    for whole in (True, False)[: 1 + ragged]:
         with k.when((n + lanes <= operands.N) ^ (not whole)):
-            columns = Run([n], -1, lanes, None if whole else operands.N - n)
-            _band(k, operands, image, top, columns, multiplied, type, pixels)
+            work = _Band(
+                k, operands, design, Run([n], -1, lanes, None if whole else operands.N - n)
+            )
+            staged = k.variable(top * stride)
+            for row in k.range(
+                top, k.min(top + k.parameter("band"), operands.window("outputs")[0])
+            ):
+                needed = row * stride + k.parameter("reach")
+                for each in k.range(k.max(staged.value, row * stride), needed):
+                    work.stage(image, each)
+                staged.value = needed
+                work.convolve(image, row)
 
 
 class Plan(plans.Plan):
     def __init__(self, product: Product, chosen: plans.Config) -> None:
-        window, (m, n, k, _), lanes = product.window, product.sizes, runtime.isa().lanes
+        window, (m, n, k, _), isa = product.window, product.sizes, runtime.isa()
         assert window is not None
-        allowed = {
-            "pixels": range(1, 15),
-            "band": range(1, 4097),
+        (height, width), images = window.outputs, product.a.shape[0]
+        plans.check(chosen, {
+            "channels": [8, 16, 32, 64], "pixels": range(1, 15), "band": range(1, 4097),
             "threads": range(1, MAX_THREADS + 1),
-        }
-        plans.check(chosen, allowed)
-        type = F32 if product.bound <= 2**24 else product.epilogue.sums  # exact, and faster
-        (height, width), vector = window.outputs, lanes * type.itemsize
-        pixels = chosen.get("pixels", 7 if width % 7 == 0 else min(width, 8))
-        reach = [(t - 1) * d + 1 for t, d in zip(window.taps, window.dilation, strict=True)]
-        pitch = (workspace.round_up(width, pixels) - 1) * window.stride[1] + reach[1]
-        band = max(_BAND_BYTES // (pitch * vector * window.stride[0]), 4 * reach[0])
-        band = min(chosen.get("band", -(-height // -(-height // band))), height)
+        })  # fmt: skip
+        channels = chosen.get("channels", 16 if n > 8 else 8)
+        most = (
+            max(isa.registers // 4 * isa.lanes // channels * 2 // 2, 1) if isa.registers < 32 else 8
+        )
+        pixels = chosen.get("pixels", min(7 if width % 7 == 0 and most > 6 else most, width))
+        if pixels > width:
+            raise BadConfig(f"pixels={pixels} is more than the {width} of an output row")
         threads = min(runtime.threads(), m * n * k // _PRODUCTS_PER_THREAD + 1)
-        self.config = {"pixels": pixels, "band": band, "threads": threads} | chosen
+        threads, slabs = chosen.get("threads", threads), -(-n // channels)
+        bands = 1 if threads == 1 else max(min(2 * threads // images, height // 7), 1)
+        band = chosen.get("band", min(-(-height // bands), 28))
+        self.config = {"channels": channels, "pixels": pixels, "band": band, "threads": threads}
         self.space = {
-            "pixels": [4, 7, 8, 12],
-            "band": [4, 8, 16, 32],
+            "channels": [8, 16, 32],
+            "pixels": [each for each in (2, 3, 4, 7, 8) if each <= width] or [1],
+            "band": [7, 14, 28, 56],
             "threads": sorted({1, runtime.threads()}),
         }
-        staged = ((band - 1) * window.stride[0] + reach[0]) * pitch
-        scalars = workspace.scalars({"staged": (staged, vector), "filters": (k, vector)})
-        scalars |= {
-            "pitch": pitch,
-            "band": band,
-            "bands": -(-height // band),
-            "slabs": -(-n // lanes),
-        }
-        code = runtime.kernel(_kernel, product.shapeless, n != product.a.shape[-1], type, pixels)
-        tasks = product.a.shape[0] * scalars["bands"] * scalars["slabs"]
-        names = [*product.buffers, "workspace"]
-        self._job = runtime.Job(
-            code, names, product.scalars | scalars, tasks, self.config["threads"]
+        type = F32 if product.bound <= 2**24 else product.epilogue.sums  # exact, and faster
+        taps = window.taps[1] if window.taps[1] <= _MOST_UNROLLED_TAPS else 1
+        multiplied = n != product.a.shape[-1]
+        design = _Design(
+            type, channels, pixels, multiplied, taps, window.stride[1], window.dilation[1]
         )
+        reach = [(t - 1) * d + 1 for t, d in zip(window.taps, window.dilation, strict=True)]
+        pitch, vector = (width - 1) * window.stride[1] + reach[1], channels * type.itemsize
+        scalars = product.scalars | workspace.scalars({
+            "ring": (reach[0], workspace.odd_lines(pitch * vector)),
+            "filters": (k, vector),
+            "lines": (window.taps[0], 8),
+        })  # fmt: skip
+        bands = -(-height // band)
+        scalars |= {"pitch": pitch, "reach": reach[0], "band": band, "bands": bands, "slabs": slabs}
+        code = runtime.kernel(_kernel, product.shapeless, design, n % channels > 0)
+        names = [*product.buffers, "workspace"]
+        self._job = runtime.Job(code, names, scalars, images * bands * slabs, threads)
         self._workspace = scalars["workspace_stride"] * self._job.threads
 
     def run(self, buffers: tuple[Any, ...]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from ...dtypes import Affine, Scalar
 from ...dtypes.scalar import BFLOAT16, FLOAT32
@@ -54,6 +55,11 @@ class Family:
     def run(self) -> int:
         """The values of a row that are packed at once."""
         return self.panel.lanes
+
+    @property
+    def packs_terms(self) -> bool:
+        """Whether a row's elements are just the terms of the sums."""
+        return type(self).pack is Family.pack
 
     def row_size(self, depth: Index) -> Index:
         return depth * self.element.block_bytes
@@ -211,10 +217,11 @@ class Bytes(Family):
 
     panel: DensePanel
     element: Scalar = BYTES
+    reach: int = 128  # of the bytes of `b`
 
     @property
     def unit(self) -> int:
-        return 4
+        return 4 if self.reach == 128 else 16
 
     @property
     def sums(self) -> Type:
@@ -244,7 +251,7 @@ class Bytes(Family):
         if storage(b).max > 127 or (isinstance(b, Affine) and not b.symmetric):
             total = k.variable(k.constant(0, I32, lanes))
             for at in k.range(0, operands.K, self.run):
-                dots = simd.ByteDots(k, total.value, 255)
+                dots = simd.ByteDots(k, total.value, 255, 1)
                 dots.add((row + at).view(I32).load(0, lanes), k.constant(0x01010101, I32, lanes))
                 total.value = dots.total()
             row.view(I32)[-1] = k.fold(Value.__add__, total.value)
@@ -252,13 +259,15 @@ class Bytes(Family):
     def step(
         self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
     ) -> None:
-        vectors = [self.panel.words(panel, at) for panel in panels]
-        for row, line in zip(rows, sums, strict=True):
-            quad = (row + at).view(I32)[0].spread(self.panel.lanes)
-            for total, vector in zip(line, vectors, strict=True):
-                dots = simd.ByteDots(k, total.value, 255)
-                dots.add(quad, vector)
-                total.value = dots.total()
+        dots = [[simd.ByteDots(k, total.value, 255, self.reach) for total in line] for line in sums]
+        for i in range(0, self.unit, 4):
+            vectors = [self.panel.words(panel, at + i) for panel in panels]
+            for row, line in zip(rows, dots, strict=True):
+                quad = (row + (at + i)).view(I32)[0].spread(self.panel.lanes)
+                for dot, vector in zip(line, vectors, strict=True):
+                    dot.add(quad, vector)
+        for total, dot in zip(chain(*sums), chain(*dots), strict=True):
+            total.value = dot.total()
 
     def corrected(
         self, operands: Operands, run: Run, sums: Value, row: Pointer, panel: Pointer

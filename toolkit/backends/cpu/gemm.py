@@ -7,21 +7,19 @@ what the family reads (unless the tile does that in registers), and multiplied t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...kernel import U8, Index, Pointer, Value
+from ...kernel import U8, Pointer, Value
 from ...kernel.llvm import LLVMBuilder
 from ..access import Run
-from ..operands import Operands, unravel
+from ..operands import EPILOGUE_INPUTS, Operands, unravel
 from ..product import Shapeless
 from . import amx, simd
 from .code_panels import CodePanel
 from .families import Bytes, Family, SplitBFloat16
 from .panels import Panel, Source
+from .rows import Rows, packed_row
 from .workspace import area
-
-ROW_HEADER = 64  # bytes before a packed row, for what its family keeps there
 
 
 class Scheme(NamedTuple):
@@ -54,6 +52,7 @@ def pack_weights(k: LLVMBuilder, product: Shapeless, panel: Panel) -> None:
 class _Task:
     def __init__(self, k: LLVMBuilder, product: Shapeless, scheme: Scheme) -> None:
         self.k, self.scheme, self.family = k, scheme, scheme.family
+        k.unchanging |= EPILOGUE_INPUTS
         self.operands, self.lanes = Operands(k, product), scheme.stored.lanes
         mc, nc, across = k.parameter("mc"), k.parameter("nc"), k.parameter("column_blocks")
         self.number, m_block, n_block = unravel(k.task, [k.parameter("row_blocks"), across])
@@ -64,55 +63,12 @@ class _Task:
         self.panels = (self.columns + self.lanes - 1) // self.lanes
         self.tiles = amx.tiles(k) if scheme.matrix_units else None
 
-    def row(self, i: Index) -> Pointer:
-        return area(self.k, "row", i) + ROW_HEADER
-
     def stored(self, panel: Value) -> Pointer:
         k = self.k
         if not self.scheme.kept:
             return area(self.k, "stored", panel)
         number = self.number * k.parameter("batch_panels") + self.n // self.lanes + panel
         return k.buffer("packed", U8) + number * k.parameter("packed_stride")
-
-    def pack_rows(self) -> None:
-        k, family, operands = self.k, self.family, self.operands
-        zeros = k.constant(0, U8, 64)
-        for i in k.range(self.rows):
-            if operands.product.spatial:
-                self._pack_taps(self.row(i), operands.pixel(self.m + i), [], k.to_index(0))
-            else:
-                self._pack_run(self.row(i), [*self.batch, self.m + i], operands.K)
-            for at in k.range(family.row_size(operands.K), k.parameter("row_end"), 64):
-                self.row(i).store(at, zeros)
-            family.close_row(k, operands, self.row(i))
-        padded = (self.rows + self.scheme.rows - 1) // self.scheme.rows * self.scheme.rows
-        for at in k.range(0, (padded - self.rows) * k.parameter("row_stride"), 64):
-            area(self.k, "row", self.rows).store(at, zeros)  # stale bits could be slow subnormals
-
-    def _pack_run(self, to: Pointer, at: Sequence[Index], length: Value) -> None:
-        k, family = self.k, self.family
-        whole = length // family.run * family.run
-        for i in k.range(0, whole, family.run):
-            family.pack(k, self.operands, Run([*at, i], -1, family.run), family.place(to, i))
-        with k.when(whole < length):
-            run = Run([*at, whole], -1, family.run, length - whole)
-            family.pack(k, self.operands, run, family.place(to, whole))
-
-    def _pack_taps(self, row: Pointer, pixel: list[Value], taps: list[Value], tap: Value) -> None:
-        """A convolution's row: the channels under each tap. Later taps overwrite any excess."""
-        k, family, operands = self.k, self.family, self.operands
-        if len(taps) < operands.product.spatial:
-            size = operands.window("taps")[len(taps)]
-            for i in k.range(size):
-                self._pack_taps(row, pixel, [*taps, i], tap * size + i)
-            return
-        channels, (at, exists) = k.parameter("channels"), operands.sources(pixel, taps)
-        to = row + family.row_size(tap * channels)
-        with k.when(exists):
-            self._pack_run(to, at, channels)
-        with k.when(~exists):
-            for i in k.range(0, channels, family.run):
-                family.place(to, i).store(0, family.padding(k, operands).spread(family.run))
 
     def prepare_columns(self, start: Value, stop: Value) -> None:
         k, stored, read = self.k, self.scheme.stored, self.family.panel
@@ -137,7 +93,7 @@ class _Task:
         """Add a chunk's products to a tile of sums. Summing by chunks also keeps errors small."""
         k, scheme, family, lanes = self.k, self.scheme, self.family, self.lanes
         panels = [self.panel(first + j, start) for j in range(scheme.panels)]
-        rows = [self.row(i + r) + family.row_size(start) for r in range(scheme.rows)]
+        rows = [packed_row(k, i + r) + family.row_size(start) for r in range(scheme.rows)]
         if self.tiles:
             return self._multiply_tiles(self.tiles, rows[::16], panels, start, stop, sums)
         zero = k.constant(0, family.totals, lanes)
@@ -205,15 +161,14 @@ class _Task:
                         at = [*self.batch, self.m + i + r, n]
                         run = Run(at, -1, lanes, None if whole else operands.N - n)
                         total = sums.load((r * scheme.panels + j) * lanes, lanes)
-                        packed = self.row(i + r), self.stored(first + j)
-                        total = self.family.corrected(operands, run, total, *packed)
-                        operands.finish(run, total.cast(operands.epilogue.sums))
+                        packed = packed_row(k, i + r), self.stored(first + j)
+                        operands.finish(run, self.family.corrected(operands, run, total, *packed))
 
 
 def gemm(k: LLVMBuilder, product: Shapeless, scheme: Scheme) -> None:
     task, depth, kc = _Task(k, product, scheme), k.parameter("depth"), k.parameter("kc")
     with k.when(~task.has_rows):
-        task.pack_rows()
+        Rows(k, task.operands, scheme.family).pack(task.batch, task.m, task.rows, scheme.rows)
     for start in k.range(0, k.max(depth, 1), kc):
         stop = k.min(start + kc, depth)
         task.prepare_columns(start, stop)

@@ -14,8 +14,9 @@ from ..host import allocate
 from ..product import Product
 from . import defaults, depthwise, runtime, schemes, workspace
 from .code_panels import CodePanel
-from .gemm import ROW_HEADER, Scheme, gemm, pack_weights
+from .gemm import Scheme, gemm, pack_weights
 from .panels import SPAN, UNIT, ScaledPanel
+from .rows import ROW_HEADER, row_parameters
 from .workspace import odd_lines, round_up
 
 _PACKED_COPIES = 3  # a weight's storage, times this, bounds what it keeps packed
@@ -41,7 +42,7 @@ def _launch_parameters(product: Product, scheme: Scheme, config: plans.Config) -
         "sums": (tiles, scheme.rows * width * family.sums.itemsize),
     }
     shared = all(axis.stride == axis.scale_stride == 0 for axis in product.b.axes[:-2])
-    return product.scalars | workspace.scalars(areas) | {
+    return product.scalars | row_parameters(product) | workspace.scalars(areas) | {
         "mc": mc, "nc": nc, "kc": kc, "depth": depth, "packed_depth": padded,
         "row_blocks": -(-m // mc), "column_blocks": -(-n // nc),
         "row_stride": row, "row_end": family.row_size(round_up(k, max(unit, family.run))),

@@ -23,17 +23,22 @@ def codes(product: Product, isa: Isa) -> CodePanel | None:
     return code_panel(product.shapeless.b, product.sizes[2], isa.lanes) if floats else None
 
 
+def reach(product: Product) -> int:
+    """The largest magnitude of an integer `b`, once it is packed to signed bytes."""
+    scalar = storage(product.b.dtype)
+    return min(max(scalar.max, -scalar.min), 128)
+
+
 def families(product: Product, isa: Isa) -> list[str]:
     """Those within the product's precision, the fastest for many rows first."""
     a, b, sums = product.a.dtype, product.b.dtype, product.epilogue.sums
     tiles, pairs = isa.name == "amx", isa.has("ssse3")
     if sums.kind != "f":
         bytes_ = sums == I32 and max(storage(a).bits, storage(b).bits) <= 8
-        plain = all(storage(x).bits <= 8 or x is SHORTS for x in (a, b))
         names = {
             "amx_int8": bytes_ and tiles,
             "int8": bytes_,
-            "int16": sums == I32 and plain and pairs,
+            "int16": bytes_ and pairs,
             "float32": product.bound <= 2**24,
             "float64": product.bound <= 2**53,
             "int64": True,
@@ -60,7 +65,7 @@ def arithmetic(product: Product, isa: Isa, keeps: bool, config: Config) -> tuple
         panel = DensePanel(lanes // 2, SCALARS[name])
         return panel, Family(panel, panel.element)
     if name in ("int8", "amx_int8"):
-        return DensePanel(lanes, BYTES), Bytes(DensePanel(lanes, BYTES))
+        return DensePanel(lanes, BYTES), Bytes(DensePanel(lanes, BYTES), reach=reach(product))
     if name == "int16":
         return DensePanel(lanes, SHORTS), Shorts(DensePanel(lanes, SHORTS))
     if weights and weights.integers and name == "scaled_int8":

@@ -20,9 +20,9 @@ def has_byte_dots(isa: Isa) -> bool:
     return has_vnni(isa) or isa.has("dotprod")
 
 
-def widens_bytes(isa: Isa, top: int) -> bool:
-    """Whether `ByteDots` has to work in 16 bits, where unsigned bytes reach `top`."""
-    return not has_byte_dots(isa) and (top > 127 or not isa.has("ssse3"))
+def widens_bytes(isa: Isa, top: int, reach: int = 128) -> bool:
+    """Whether `ByteDots` has to widen its operands, because a pair of products could saturate."""
+    return not has_byte_dots(isa) and (2 * top * reach >= 2**15 or not isa.has("ssse3"))
 
 
 def _pinned(k: LLVMBuilder, value: Value) -> Value:
@@ -36,11 +36,11 @@ def _pinned(k: LLVMBuilder, value: Value) -> Value:
 class ByteDots:
     """Exact sums, in each 32-bit lane, of four unsigned bytes times four signed ones.
 
-    No unsigned byte exceeds `top`.
+    No unsigned byte exceeds `top`, and no signed one has a magnitude above `reach`.
     """
 
-    def __init__(self, k: LLVMBuilder, first: Value, top: int) -> None:
-        self.k, self.top, self._total = k, top, first
+    def __init__(self, k: LLVMBuilder, first: Value, top: int, reach: int = 128) -> None:
+        self.k, self.top, self.reach, self._total = k, top, reach, first
         self._pairs: Value | None = None  # sums that are still in 16 bits
         self._room = 0
 
@@ -48,7 +48,7 @@ class ByteDots:
         k, total, bits = self.k, self._total, 32 * unsigned.lanes
         u, s = unsigned.view(U8), signed.view(I8)
         neon = "aarch64.neon.{}dot.v4i32.v16i8".format
-        if widens_bytes(k.isa, self.top):
+        if widens_bytes(k.isa, self.top, self.reach):
             self.add_wide(unsigned, signed.view(I16) << 8 >> 8, signed.view(I16) >> 8)
         elif has_vnni(k.isa):
             self._total = k.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total, total, u, s)
@@ -62,7 +62,7 @@ class ByteDots:
             name = _x86(bits, "ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
             pairs = k.intrinsic(name, unsigned.view(I16), u, s)
             if self._pairs is None:
-                self._pairs, self._room = pairs, 128 // self.top - 1
+                self._pairs, self._room = pairs, 2**14 // (self.top * self.reach) - 1
             else:
                 self._pairs, self._room = _pinned(k, self._pairs + pairs), self._room - 1
             if not self._room:

@@ -1,6 +1,5 @@
 """What `matmul` means, on every device."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from products import BOUNDS, error, operand, wide
@@ -196,13 +195,6 @@ def test_sums_never_wrap(device):
 def test_half_sums_in_float32(device):
     a = tk.asarray(np.ones((2, 4100), "f2"), device=device)
     assert ((a @ a.T).numpy() == 4100).all()  # float16 sums would stop at 2048
-
-
-def test_highest_keeps_bfloat16_subnormals(each_isa):
-    tiny = np.full((40, 64), 2.0**-130).astype(ml_dtypes.bfloat16)
-    large = np.full((64, 40), 2.0**100).astype(ml_dtypes.bfloat16)
-    assert (tk.matmul(tiny, large, dtype="float32").numpy() == 2.0**-24).all()
-    assert (tk.matmul(large.T, tiny.T, dtype="float32").numpy() == 2.0**-24).all()
 
 
 def test_fully_connected(rng):

@@ -77,6 +77,7 @@ class Product:
     beta: float = 1
     window: Window | None = None
     bound: float = math.inf  # no integer sum, or part of one, is larger
+    keeps: bool = True  # whether `b` has a `packed` dictionary; if not, it may change between calls
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

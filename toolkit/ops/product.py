@@ -77,6 +77,7 @@ def _prepare(
     bias: Layout | None,
     out: Layout | None,
     apart: bool,
+    owners: tuple[bool, bool],
     settings: tuple[Any, ...],
     chosen: plans.Choices,
 ) -> _Call:
@@ -99,11 +100,12 @@ def _prepare(
         a, b, rows, bias = _fewest_batches(a, b, rows, bias)
     product = Product(
         a, b, rows, bias, typing.epilogue, options.precision,
-        options.alpha, options.beta, window, typing.bound,
+        options.alpha, options.beta, window, typing.bound, owners[not swapped],
     )  # fmt: skip
     m, n, k, batches = product.sizes
     forms = [f"{name}={at.dtype} {_order(at)}" for name, at in product.layouts.items()]
     details = [options.precision, options.requantize, options.activation, window]
+    details += [] if product.keeps else ["b is borrowed"]
     problem = plans.Problem(
         arranger.__name__.strip("_"),
         "; ".join([*forms, *(str(detail) for detail in details if detail is not None)]),
@@ -146,7 +148,8 @@ def run(
     try:
         plan, typing, place, swapped, in_place, allocate = _prepare(
             arranger, geometry, a.layout, b.layout, None if bias is None else bias.layout,
-            None if target is None else target.layout, apart, settings, plans.choices(config),
+            None if target is None else target.layout, apart,
+            (a.packed is not None, b.packed is not None), settings, plans.choices(config),
         )  # fmt: skip
     except TypeError:
         _require_hashable(settings)

@@ -179,11 +179,13 @@ class CodePanel(Panel):
             for at in k.range(start, k.min(stop, source.operands.K), UNIT):
                 runs = [Run([*source.batch, row, at + i], -1, 16) for i in (0, 16)]
                 for group in range(UNIT // self.group):
-                    for part, place in self._places(to, at - start, group):
+                    for part, place in self._places(to, at - source.origin, group):
                         place[column] = _read_part(source, part, runs[group]).cast(part.type)
                 codes = k.join([_read_codes(source, run) for run in runs]).view(I32)
                 for plane, width in enumerate(self.planes):
-                    where = [list(self._quad(to, at - start, quad))[plane] for quad in range(8)]
+                    where = [
+                        list(self._quad(to, at - source.origin, quad))[plane] for quad in range(8)
+                    ]
                     bits = codes >> where[0][2] & (2**width - 1) * 0x01010101
                     bits <<= np.array([shift for _, shift, _, _ in where])
                     while bits.lanes > width:

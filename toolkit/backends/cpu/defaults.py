@@ -68,10 +68,10 @@ def _element_bytes(family: str) -> int:
     return {"8": 1, "6": 2, "4": 8}.get(family[-1], 4)
 
 
-def _threads(product: Product, isa: Isa, keeps: bool, family: str, most: int) -> int:
+def _threads(product: Product, isa: Isa, family: str, most: int) -> int:
     m, n, k, batches = product.sizes
     per_cycle = 2 * isa.lanes * 4 // _element_bytes(family) * (8 if "amx" in family else 1)
-    packing = m * (n + k) // 8 + (0 if keeps else n * k // 4)
+    packing = m * (n + k) // 8 + (0 if product.keeps else n * k // 4)
     cycles = batches * (max(m, 3) * n * k // per_cycle + packing + 200)
     return max(min(most, cycles // _CYCLES_PER_THREAD), 1)
 
@@ -95,7 +95,7 @@ def _blocks(product: Product, isa: Isa, streams: bool, config: Config) -> Config
     return {"mc": mc, "nc": nc, "kc": kc}
 
 
-def configure(product: Product, isa: Isa, threads: int, keeps: bool, chosen: Config) -> Config:
+def configure(product: Product, isa: Isa, threads: int, chosen: Config) -> Config:
     m, family = product.sizes[0], chosen.get("family") or _family(product, isa)
     schemes.check_choices(product, isa, family, chosen)
     unpack = chosen.get("unpack", int(m > {"scaled_int8": 24, "float32": 6}.get(family, 0)))
@@ -106,7 +106,7 @@ def configure(product: Product, isa: Isa, threads: int, keeps: bool, chosen: Con
         "mr": rows,
         "nr": panels * schemes.lanes(isa, family),
     }
-    config |= {"threads": _threads(product, isa, keeps, family, threads)} | chosen
-    stored, arithmetic = schemes.arithmetic(product, isa, keeps, config)
-    streams = keeps and m <= config["mr"] and stored == arithmetic.panel
+    config |= {"threads": _threads(product, isa, family, threads)} | chosen
+    stored, arithmetic = schemes.arithmetic(product, isa, config)
+    streams = product.keeps and m <= config["mr"] and stored == arithmetic.panel
     return config | _blocks(product, isa, streams, config) | {"prefetch": 1024 * streams} | chosen

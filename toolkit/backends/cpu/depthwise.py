@@ -116,7 +116,7 @@ def _kernel(k: LLVMBuilder, product: Shapeless, design: _Design, ragged: bool) -
                 work.convolve(image, row)
 
 
-class Plan(plans.Plan):
+class Plan(workspace.Plan):
     def __init__(self, product: Product, chosen: plans.Config) -> None:
         window, (m, n, k, _), isa = product.window, product.sizes, runtime.isa()
         assert window is not None
@@ -126,9 +126,7 @@ class Plan(plans.Plan):
             "threads": range(1, MAX_THREADS + 1),
         })  # fmt: skip
         channels = chosen.get("channels", 16 if n > 8 else 8)
-        most = (
-            max(isa.registers // 4 * isa.lanes // channels * 2 // 2, 1) if isa.registers < 32 else 8
-        )
+        most = max(min(isa.registers // 2 * isa.lanes // channels, 8), 1)
         pixels = chosen.get("pixels", min(7 if width % 7 == 0 and most > 6 else most, width))
         if pixels > width:
             raise BadConfig(f"pixels={pixels} is more than the {width} of an output row")
@@ -159,12 +157,4 @@ class Plan(plans.Plan):
         bands = -(-height // band)
         scalars |= {"pitch": pitch, "reach": reach[0], "band": band, "bands": bands, "slabs": slabs}
         code = runtime.kernel(_kernel, product.shapeless, design, n % channels > 0)
-        names = [*product.buffers, "workspace"]
-        self._job = runtime.Job(code, names, scalars, images * bands * slabs, threads)
-        self._workspace = scalars["workspace_stride"] * self._job.threads
-
-    def run(self, buffers: tuple[Any, ...]) -> None:
-        self._job.start((*buffers[:-1], workspace.memory(self._workspace)))
-
-    def source(self) -> str:
-        return self._job.source()
+        self.bind(code, product.buffers, scalars, images * bands * slabs)

@@ -72,22 +72,28 @@ class _Task:
 
     def prepare_columns(self, start: Value, stop: Value) -> None:
         k, stored, read = self.k, self.scheme.stored, self.family.panel
-        for panel in k.range(self.panels):
-            source = self.stored(panel)
-            if self.scheme.kept:
-                source += stored.size(start) - stored.size(0)
-            else:
-                columns = Source(self.operands, self.batch, self.n + panel * self.lanes)
-                stored.pack(k, source, columns, start, stop)
-            if stored != read:
-                read.unpack(k, area(k, "unpacked", panel), stored, source, stop - start)
+        if not self.scheme.kept:
+            across = self.operands.b.form.strides[-2] == 1  # then memory is best read row by row
+            step = stored.step if across else k.parameter("kc")
+            for at in k.range(start, stop, step):
+                for panel in k.range(self.panels):
+                    columns = Source(self.operands, self.batch, self.n + panel * self.lanes, start)
+                    stored.pack(k, self.stored(panel), columns, at, k.min(at + step, stop))
+        if stored != read:
+            for panel in k.range(self.panels):
+                chunk = self.chunk(panel, start)
+                read.unpack(k, area(k, "unpacked", panel), stored, chunk, stop - start)
+
+    def chunk(self, panel: Value, start: Value) -> Pointer:
+        stored = self.scheme.stored
+        return self.stored(panel) + (stored.size(start) - stored.size(0) if self.scheme.kept else 0)
 
     def panel(self, panel: Value, start: Value) -> Pointer:
         """What the tile reads of a chunk. A ragged tile reads the last panel again."""
         stored, panel = self.scheme.stored, self.k.min(panel, self.panels - 1)
         if stored != self.family.panel:
             return area(self.k, "unpacked", panel)
-        return self.stored(panel) + (stored.size(start) - stored.size(0) if self.scheme.kept else 0)
+        return self.chunk(panel, start)
 
     def multiply(self, i: Value, first: Value, start: Value, stop: Value, sums: Pointer) -> None:
         """Add a chunk's products to a tile of sums. Summing by chunks also keeps errors small."""

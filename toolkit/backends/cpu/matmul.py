@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ... import plans
 from ...kernel import U8
 from ..host import allocate
 from ..product import Product
-from . import defaults, depthwise, runtime, schemes, workspace
+from . import defaults, depthwise, direct, runtime, schemes, workspace
 from .code_panels import CodePanel
 from .gemm import Scheme, gemm, pack_weights
 from .panels import SPAN, UNIT, ScaledPanel
@@ -51,30 +52,29 @@ def _launch_parameters(product: Product, scheme: Scheme, config: plans.Config) -
     }  # fmt: skip
 
 
-class _Gemm:
-    """The job for a weight that `keeps` a packed copy, or for one that is packed on every call."""
-
-    def __init__(self, product: Product, keeps: bool, chosen: plans.Config) -> None:
+class _Gemm(plans.Plan):
+    def __init__(self, product: Product, chosen: plans.Config) -> None:
         isa, threads, b = runtime.isa(), runtime.threads(), product.b
-        self.config = defaults.configure(product, isa, threads, keeps, chosen)
+        self.config = defaults.configure(product, isa, threads, chosen)
         self.space = schemes.space(product, isa, threads, self.config)
-        self.product, self.scheme = product, schemes.scheme(product, isa, keeps, self.config)
+        self.product, self.scheme = product, schemes.scheme(product, isa, self.config)
         self._scalars = _launch_parameters(product, self.scheme, self.config)
         self._names = [*product.buffers, "packed", "workspace", "subnormal"]
-        self.key = repr((b.axes, b.offset, b.dtype, self.scheme.stored))
+        self._key = repr((b.axes, b.offset, b.dtype, self.scheme.stored))
+        self._flushes = product.precision != "fast" and "bfloat16" in self.config["family"]
 
     @functools.cached_property
-    def job(self) -> runtime.Job:
+    def _job(self) -> runtime.Job:
         scalars = self._scalars
         code = runtime.kernel(gemm, self.product.shapeless, self.scheme)
         tasks = self.product.sizes[3] * scalars["row_blocks"] * scalars["column_blocks"]
         return runtime.Job(code, self._names, scalars, tasks, self.config["threads"])
 
     @functools.cached_property
-    def workspace(self) -> int:
-        return self._scalars["workspace_stride"] * self.job.threads
+    def _exact(self) -> plans.Plan:
+        return _Gemm(self.product, {"family": "float32"})
 
-    def pack(self, buffers: tuple[Any, ...], kept: dict[Any, np.ndarray]) -> np.ndarray:
+    def _pack(self, buffers: tuple[Any, ...], kept: dict[Any, np.ndarray]) -> np.ndarray:
         """The weight's panels, then a byte that is set if the weight has bfloat16 subnormals."""
         shapeless, scalars = self.product.shapeless, self._scalars
         only_b = shapeless._replace(a=shapeless.b, out=shapeless.b, bias=None, spatial=0)
@@ -89,49 +89,31 @@ class _Gemm:
         for key, older in reversed(list(kept.items())):
             if (room := room - older.nbytes) < 0:
                 kept.pop(key, None)
-        kept[self.key] = packed
+        kept[self._key] = packed
         return packed
 
-
-class _Plan(plans.Plan):
-    """Whether the weight may keep a packed copy shows only when it runs."""
-
-    def __init__(self, product: Product, chosen: plans.Config) -> None:
-        self._product, self._chosen = product, chosen
-        self._gemms: list[_Gemm | None] = [None, None]
-        first = self._gemm(True)
-        decodes = product.b.dtype.block_size > 4 and not isinstance(first.scheme.stored, CodePanel)
-        self._may_keep = not decodes
-        self._flushes = product.precision != "fast" and "bfloat16" in first.config["family"]
-
-    def _gemm(self, keeps: bool) -> _Gemm:
-        self._latest = self._gemms[keeps] = gemm = _Gemm(self._product, keeps, self._chosen)
-        self.config, self.space = gemm.config, gemm.space
-        return gemm
-
-    @functools.cached_property
-    def _exact(self) -> _Plan:
-        return _Plan(self._product, {"family": "float32"})
-
     def run(self, buffers: tuple[Any, ...]) -> None:
-        tensors, kept = buffers[:-1], buffers[-1]
-        keeps = kept is not None and self._may_keep
-        gemm = self._gemms[keeps] or self._gemm(keeps)
-        if gemm is not self._latest:
-            self._latest, self.config, self.space = gemm, gemm.config, gemm.space
-        packed = scratch = workspace.memory(gemm.workspace)
-        if keeps and (packed := kept.get(gemm.key)) is None:
-            packed = gemm.pack(tensors, kept)
+        job, tensors, kept = self._job, buffers[:-1], buffers[-1]
+        packed = scratch = workspace.memory(self._scalars["workspace_stride"] * job.threads)
+        if self.scheme.kept and (packed := kept.get(self._key)) is None:
+            packed = self._pack(tensors, kept)
         subnormal = np.zeros(1, U8) if self._flushes else _IGNORED
-        gemm.job.start((*tensors, packed, scratch, subnormal))
-        if self._flushes and (subnormal[0] or keeps and packed[-1]):
+        job.start((*tensors, packed, scratch, subnormal))
+        if self._flushes and (subnormal[0] or self.scheme.kept and packed[-1]):
             self._exact.run(buffers)
 
     def source(self) -> str:
-        return self._latest.job.source()
+        return self._job.source()
 
 
 def plan(product: Product, config: plans.Config) -> plans.Plan:
     if product.window and product.window.depthwise:
         return depthwise.Plan(product, config)
-    return _Plan(product, config)
+    if direct.applies(product):
+        cheaper = (not product.keeps or product.sizes[1] < 4) and config.keys() <= {"nc", "threads"}
+        if config.get("family") == "direct" or cheaper:
+            return direct.Plan(product, config)
+    found = _Gemm(product, config)
+    if product.b.dtype.block_size > 4 and not isinstance(found.scheme.stored, CodePanel):
+        return _Gemm(replace(product, keeps=False), config)  # that copy would be a decoded one
+    return found

@@ -25,9 +25,11 @@ UNIT = 32  # the values of K that are decoded at once
 class Source:
     """The columns of `b` that a panel is packed from."""
 
-    def __init__(self, operands: Operands, batch: Sequence[Value], first: Value) -> None:
+    def __init__(
+        self, operands: Operands, batch: Sequence[Value], first: Value, origin: Index = 0
+    ) -> None:
         self.operands, self.b, self.batch, self.first = operands, operands.b, batch, first
-        self.columns = operands.N - first
+        self.columns, self.origin = operands.N - first, origin
 
     def along(self, column: Index, at: Index, lanes: int, whole: bool = False) -> Run:
         """A run along K. Unless it is known to be `whole`, it stops at the matrix's edges."""
@@ -55,6 +57,7 @@ class Panel:
         raise NotImplementedError
 
     def pack(self, k: LLVMBuilder, to: Pointer, source: Source, start: Value, stop: Value) -> None:
+        """Fill a range of K, in a panel that begins at the source's `origin`."""
         raise NotImplementedError
 
     def floats(self, k: LLVMBuilder, panel: Pointer, at: Value, count: int) -> Iterator[Value]:
@@ -148,7 +151,7 @@ class DensePanel(Panel):
             for at in k.range(*bounds, self.step):
                 lines = self._lines(k, source, at, whole)
                 for i, line in enumerate(lines):
-                    self.line(to, at - start + i * self.depth).store(0, line)
+                    self.line(to, at - source.origin + i * self.depth).store(0, line)
                 if self.element is BYTES:
                     dots = simd.ByteDots(k, sums.value, 1)
                     for line in lines:

@@ -58,7 +58,7 @@ def families(product: Product, isa: Isa) -> list[str]:
     return [name for name, allowed in names.items() if allowed]
 
 
-def arithmetic(product: Product, isa: Isa, keeps: bool, config: Config) -> tuple[Panel, Family]:
+def arithmetic(product: Product, isa: Isa, config: Config) -> tuple[Panel, Family]:
     """What `b` is packed to, and the family that multiplies by it."""
     name, lanes, b, weights = config["family"], isa.lanes, product.b.dtype, codes(product, isa)
     if name in ("float64", "int64"):
@@ -72,8 +72,8 @@ def arithmetic(product: Product, isa: Isa, keeps: bool, config: Config) -> tuple
         wide = simd.widens_bytes(isa, weights.integers.top)
         return weights, ScaledBytes(weights.unpacked if config["unpack"] else weights, wide=wide)
     dense = DensePanel(lanes, BFLOAT16 if name.endswith("bfloat16") else FLOAT32)
-    stored: Panel = weights if weights and keeps else dense
-    if keeps and isinstance(b, Scalar) and b.minifloat and b.bits < dense.element.bits:
+    stored: Panel = weights if weights and product.keeps else dense
+    if product.keeps and isinstance(b, Scalar) and b.minifloat and b.bits < dense.element.bits:
         stored = DensePanel(lanes, b)
     if name == "amx_split":
         return stored, SplitBFloat16(SplitPanel(lanes, BFLOAT16))
@@ -122,9 +122,9 @@ def space(product: Product, isa: Isa, threads: int, config: Config) -> Space:
     }
 
 
-def scheme(product: Product, isa: Isa, keeps: bool, config: Config) -> Scheme:
-    stored, family = arithmetic(product, isa, keeps, config)
+def scheme(product: Product, isa: Isa, config: Config) -> Scheme:
+    stored, family = arithmetic(product, isa, config)
     rows, panels, tiles = config["mr"], config["nr"] // stored.lanes, "amx" in config["family"]
     if not tiles and rows * panels > isa.registers:
         raise BadConfig(f"mr={rows} by nr={config['nr']} needs more than {isa.registers} registers")
-    return Scheme(family, stored, keeps, rows, panels, tiles, config["prefetch"])
+    return Scheme(family, stored, product.keeps, rows, panels, tiles, config["prefetch"])

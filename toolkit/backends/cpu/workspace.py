@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ... import plans
 from ...kernel import U8, Index, Pointer
 from ...kernel.llvm import LLVMBuilder
 from ..host import allocate
+from .jit import Kernel
+from .runtime import Job
 
 _LARGEST_KEPT = 64 << 20
 
@@ -52,3 +55,17 @@ def scalars(areas: Mapping[str, tuple[int, int]]) -> dict[str, int]:
 def area(k: LLVMBuilder, name: str, item: Index = 0) -> Pointer:
     start = k.worker * k.parameter("workspace_stride") + k.parameter(f"{name}_start")
     return k.buffer("workspace", U8) + (start + k.parameter(f"{name}_stride") * item)
+
+
+class Plan(plans.Plan):
+    """One job that takes a product's tensors, and a workspace."""
+
+    def bind(self, code: Kernel, buffers: list[str], values: dict[str, Any], tasks: int) -> None:
+        self._job = Job(code, [*buffers, "workspace"], values, tasks, self.config["threads"])
+        self._nbytes = values["workspace_stride"] * self._job.threads
+
+    def run(self, buffers: tuple[Any, ...]) -> None:
+        self._job.start((*buffers[:-1], memory(self._nbytes)))
+
+    def source(self) -> str:
+        return self._job.source()

@@ -1,0 +1,188 @@
+"""The CPU's kernels: each family, tile and instruction set, against numpy's float64."""
+
+import tracemalloc
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from products import BOUNDS, error, guarded, operand, wide
+
+import toolkit as tk
+from toolkit import plans
+from toolkit.backends.cpu import jit, runtime, schemes
+from toolkit.backends.cpu.defaults import configure
+from toolkit.backends.cpu.gemm import gemm
+from toolkit.dtypes import Block
+from toolkit.kernel import isa
+from toolkit.kernel.llvm import LLVMBuilder
+
+# Matrix units, with every instruction replaced by its portable definition.
+EMULATED_AMX = isa.Isa("amx", "", 16, 32, frozenset())
+FORMATS = [dtype.name for dtype in tk.dtypes() if isinstance(dtype, Block)]
+PAIRS = [
+    ("float32", "float32", "fast"),
+    ("bfloat16", "bfloat16", "highest"),
+    ("float16", "q4_k", "fast"),
+    ("float32", "q8_0", "fast"),
+    ("uint8", "int8", "highest"),
+    ("int8", "int4", "highest"),
+]
+
+
+def plan_of(x, w, **options):
+    with plans.recording() as launched:
+        tk.matmul(x, w.T, **options)
+    return launched[0]
+
+
+def check(x, w, precision, config=None):
+    """Operands and result end at a protected page; the weight is owned or borrowed by turns."""
+    exact = getattr(x.dtype, "is_integer", False)
+    out = guarded(tk.asarray(np.zeros((len(x), len(w)), "i4" if exact else "f4")))
+    tk.matmul(guarded(x), w.T, precision=precision, config=config, out=out)
+    limit = 0 if exact else BOUNDS[precision]
+    assert error(out, wide(x) @ wide(w).T) <= limit, (x, w, config)
+
+
+def random_config(rng, family, lanes):
+    tiles = "amx" in family
+    config = {
+        "family": family,
+        "mr": rng.choice([16, 32] if tiles else [1, 3, 5]),
+        "nr": (lanes // 2 if "64" in family else lanes) * rng.integers(1, 3 if tiles else 4),
+        "mc": rng.integers(1, 40),
+        "nc": rng.integers(1, 70),
+        "threads": rng.integers(1, 4),
+    }
+    if family in ("float32", "scaled_int8"):
+        config["unpack"] = rng.integers(2)
+    return config if family == "scaled_int16" else config | {"kc": rng.integers(1, 400)}
+
+
+def check_families(a, b, precision, wanted=lambda family: True):
+    rng = np.random.default_rng(list(f"{a}{b}{runtime.isa().name}".encode()))
+    depth = 768 if tk.dtype(b).block_size > 4 else 601
+    x, w = operand(rng, a, (37, depth)), operand(rng, b, (53, depth))
+    families = list(filter(wanted, plan_of(x, w, precision=precision).space["family"]))
+    assert families
+    for family in families:
+        weight = guarded(w) if rng.integers(2) else w
+        check(x, weight, precision, random_config(rng, family, runtime.isa().lanes))
+
+
+@pytest.mark.parametrize(("a", "b", "precision"), PAIRS)
+def test_every_family(a, b, precision, each_isa):
+    check_families(a, b, precision)
+
+
+@pytest.mark.parametrize(("a", "b", "precision"), PAIRS[:3] + PAIRS[4:5])
+def test_matrix_units_in_emulation(a, b, precision, restore_isa):
+    tk.set_isa(EMULATED_AMX)
+    check_families(a, b, precision, lambda family: "amx" in family)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_block_format(name):
+    rng = np.random.default_rng(0)
+    w = operand(rng, name, (19, 512))
+    check(operand(rng, "float32", (16, 512)), w, "fast")
+
+
+@pytest.mark.parametrize("rows", [1, 3, 50])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float8_e4m3fn", "float4_e2m1fn", "q5_1", "iq4_xs",
+        tk.affine("uint4", group=32), tk.affine("int8", axis=0), tk.affine("int8", group=8),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_the_default_kernels_at_full_precision(dtype, rows):
+    rng = np.random.default_rng(rows)
+    w = operand(rng, dtype, (21, 256))
+    check(operand(rng, "float32", (rows, 256)), guarded(w) if rows == 3 else w, "highest")
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 20001), (1, 37, 45), (4, 70, 3), (43, 19, 35)])
+def test_numpy_operands_in_both_orders(m, n, k, each_isa):
+    rng = np.random.default_rng(0)
+    for turned in (False, True):
+        x, w = (operand(rng, "float32", (k, size) if turned else (size, k)) for size in (m, n))
+        x, w = (guarded(each).T if turned else guarded(each) for each in (x, w))
+        assert error(x @ w.T, wide(x) @ wide(w).T) < 3e-6
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_extreme_bytes_do_not_saturate(rows, each_isa):
+    x, w = np.full((rows, 999), 255, "u1"), tk.asarray(np.full((999, 20), -128, "i1"))
+    assert ((x @ w).numpy() == -999 * 255 * 128).all()
+
+
+@pytest.mark.parametrize("precision", BOUNDS)
+def test_the_bounds_hold_at_the_longest_depth(precision):
+    rng = np.random.default_rng(0)
+    for weight, rows in (("float32", 1), ("float32", 40), ("q4_k", 40)):
+        check(operand(rng, "float32", (rows, 16384)), operand(rng, weight, (48, 16384)), precision)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-18, 1e18, 1e30])
+@pytest.mark.parametrize("weight", ["float32", "q4_0"])
+def test_fast_products_at_any_scale(weight, scale):
+    rng = np.random.default_rng(0)
+    x = tk.asarray(rng.standard_normal((30, 544), "f4") * np.float32(scale))
+    check(x, operand(rng, weight, (17, 544)), "fast")
+
+
+def test_aligned_vectors_do_not_overflow_rounded_sums():
+    x = np.ones((30, 1024), "f4")
+    assert error(tk.matmul(x, x.T, precision="fast"), np.full((30, 30), 1024.0)) < 8e-3
+
+
+@pytest.mark.parametrize("target", [EMULATED_AMX, isa.capped("amx")], ids=["emulated", "native"])
+def test_highest_keeps_bfloat16_subnormals(target, restore_isa):
+    tk.set_isa(target)
+    tiny, large = (np.full((40, 64), 2.0**e).astype(ml_dtypes.bfloat16) for e in (-130, 100))
+    for x, w in ((tiny, large), (large, tiny), (large, tk.asarray(tiny))):
+        assert (tk.matmul(x, w.T, dtype="float32").numpy() == 2.0**-24).all()
+
+
+@pytest.mark.parametrize(("depth", "precision"), [(1, "fast"), (1, "highest"), (0, "highest")])
+def test_no_decoded_copy_of_a_block_weight(depth, precision):
+    w = tk.frombuffer(bytes(2048 * 2048 // 32 * 18), "q4_0", (2048, 2048))
+    x, weight = np.ones((40, 2048), "f4"), w.T if depth else w
+    tk.matmul(x, weight[:, :64], precision=precision)
+    tracemalloc.start()
+    tk.matmul(x, weight, precision=precision, config={"threads": 2})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * w.nbytes  # float32 would take 7 times as much
+
+
+def test_changing_shapes_reuse_kernels():
+    rng, sources = np.random.default_rng(0), set()
+    for m, n, k in rng.integers(100, 130, (200, 3)):
+        sources.add(plan_of(np.ones((m, k), "f4"), np.ones((n, k), "f4"))._job.code)
+    assert len(sources) < 10
+
+
+@pytest.mark.parametrize(
+    ("name", "extras", "types", "instruction"),
+    [
+        ("neon", "", "float32 float32", "fmla"),
+        ("neon", "dotprod", "float32 q4_0", "sdot"),
+        ("neon", "dotprod i8mm", "uint8 int8", "usdot"),
+        ("avx2", "avxvnni", "uint8 int8", "vpdpbusd"),
+        ("avx512", "avx512vnni", "float32 float32", "vpdpwssd"),
+        ("avx512", "avx512bf16", "bfloat16 bfloat16", "vdpbf16ps"),
+        ("amx", "", "float32 q4_k", "tdpbf16ps"),
+        ("amx", "", "uint8 int8", "tdpbusd"),
+    ],
+)
+def test_other_processors_get_their_instructions(name, extras, types, instruction):
+    target = next(each for each in isa.LADDER if each.name == name).adding({*extras.split()})
+    x, w = (operand(np.random.default_rng(0), each, (64, 256)) for each in types.split())
+    product = replace(plan_of(x, w).product, precision="fast")
+    k, config = LLVMBuilder(target), configure(product, target, 1, {})
+    gemm(k, product.shapeless, schemes.scheme(product, target, config))
+    assert instruction in jit.assembly(k.text(), target)

@@ -108,6 +108,32 @@ def test_small_floats_round_their_result_once(name):
     same(values(a * b), nearest(values(a) * values(b), name))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "u4", "i2"])
+def test_floored_division_is_exact_beside_whole_quotients(dtype):
+    rng = np.random.default_rng(0)
+    bits = 12 if dtype[0] == "f" else 4 * np.dtype(dtype).itemsize - 1
+    b = rng.normal(size=9999) if dtype[0] == "f" else rng.integers(1, 2**bits, 9999)
+    a, b = (
+        (b.astype(dtype) * rng.integers(-(2**bits), 2**bits, 9999)).astype(dtype),
+        b.astype(dtype),
+    )
+    a = (
+        np.nextafter(a, a * rng.choice([0, 1, 2], 9999).astype(dtype))
+        if dtype[0] == "f"
+        else a - (a & 1)
+    )
+    same(tk.floor_divide(a, b), a // b)
+    same(tk.remainder(a, b), a % b)
+
+
+@pytest.mark.parametrize("on", ["reference", "cpu"])
+def test_easy_powers_are_the_general_ones(on):
+    for dtype, exponent in itertools.product(("float32", "int8"), (2.0, 0.5)):
+        x = tk.asarray(edges(dtype), device=on)
+        general = tk.elementwise(lambda a, b: a**b)(x, exponent)
+        np.testing.assert_allclose(x**exponent, general, rtol=3e-7, strict=True)
+
+
 def test_dtype_widens_the_arithmetic():
     x = np.int8([100, -128])
     assert tk.add(x, x).tolist() == [-56, 0]
@@ -130,7 +156,7 @@ def test_python_numbers_outside_the_type():
 @pytest.mark.parametrize("dtype", ["int8", "int64", "uint16"])
 @pytest.mark.parametrize("on", ["reference", "cpu"])
 def test_integer_forms_against_python(dtype, on):
-    (low, high), bits = limits(dtype), np.iinfo(dtype).bits
+    low, bits = limits(dtype)[0], np.iinfo(dtype).bits
 
     def shift(b):
         return b if 0 <= b < bits else bits + 1
@@ -203,9 +229,10 @@ def test_table_reaches_both_ends(device):
     same(got, (x.astype("i4") + 32768) * 7 - 128000)
 
 
-@pytest.mark.parametrize(
-    "symbol", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lshift", "rshift", "lt", "le", "eq", "ne"]
-)
+SYMBOLS = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne"
+
+
+@pytest.mark.parametrize("symbol", SYMBOLS.split())
 def test_operators(symbol):
     function, a, b = getattr(operator, symbol), np.int32([5, 3, 2]), np.int32([2, 3, 4])
     x, y = tk.asarray(a, device="reference"), tk.asarray(b, device="reference")
@@ -261,7 +288,7 @@ def test_fused_functions_nest_pickle_and_take_keywords():
 
 
 def test_a_fused_chain_allocates_only_its_output():
-    a, row = np.ones((211, 256), "f4"), np.ones(256, "f4")
+    a, row = np.ones((111, 256), "f4"), np.ones(256, "f4")
     gated(a, row)
     tracemalloc.start()
     try:

@@ -50,6 +50,13 @@ def test_broadcasting(device):
         same(tk.asarray(a, device=device) - b, a - b)
 
 
+def test_a_result_keeps_its_operands_memory_order():
+    a = np.arange(24, dtype="f4").reshape(2, 3, 4).transpose(1, 2, 0)
+    got = tk.add(a, a[0]).numpy()
+    same(got, a + a[0])
+    assert got.strides == a.strides and tk.asarray(a, "int8").numpy().flags.c_contiguous
+
+
 def random_dtype(rng, shape):
     kind = rng.choice(["scalar", "scalar", "affine", "block"])
     if kind == "block" and shape[-1] % 32 == 0:
@@ -66,7 +73,7 @@ def random_dtype(rng, shape):
 
 
 def random_view(rng, shape, device, dtype=None):
-    """A tensor of that shape in any memory order, which ends at a protected page, and its values."""
+    """A tensor in any memory order, which ends at a protected page, and its values."""
     order = rng.permutation(len(shape)) if rng.integers(2) else np.arange(len(shape))
     steps = rng.choice([1, 1, 1, 1, 2, -1], len(shape))
     margins = rng.integers(0, 2, len(shape)) * rng.integers(2)

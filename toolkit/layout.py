@@ -65,6 +65,22 @@ class Layout:
         """Whether it is broadcast along some axis."""
         return self.size > 0 and any(axis.stride == 0 and axis.size > 1 for axis in self.axes)
 
+    @functools.cached_property
+    def order(self) -> tuple[int, ...]:
+        """The axes as they lie in memory, from the longest stride to the shortest."""
+        return tuple(sorted(range(len(self.axes)), key=lambda i: -abs(self.axes[i].stride)))
+
+    @functools.cached_property
+    def reach(self) -> tuple[int, int, int]:
+        """The first byte, the one after the last, and the offset counted from that first byte."""
+        if self.size == 0:
+            return 0, 0, 0
+        reaches = [(axis.size - 1) * axis.stride for axis in self.axes]
+        size, nbytes = self.dtype.block_size, self.dtype.block_bytes
+        first = (self.offset + sum(min(reach, 0) for reach in reaches)) // size
+        last = self.offset + sum(max(reach, 0) for reach in reaches)
+        return first * nbytes, -(-(last + 1) * nbytes // size), self.offset - first * size
+
     def with_axes(self, axes: Iterable[Axis]) -> Layout:
         return layout(self.dtype, tuple(axes), self.offset, self.device)
 
@@ -80,6 +96,7 @@ class Layout:
 layout = functools.lru_cache(maxsize=8192)(Layout)
 
 
+@functools.lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,13 +36,13 @@ def has_nan(scalar: Scalar) -> bool:
 def to_affine(
     x: Value, dtype: Affine, scale: Value, zero_point: Value | None, cast: Cast
 ) -> tuple[Value, Value]:
-    """The codes, and which lanes have none."""
+    """The codes, and a condition with a true lane if some value has none."""
     x, dtype = x.cast(F32), replace(dtype, rounding=cast.rounding or dtype.rounding)
-    return dtype.encode(_without_nan(x) if cast.saturate else x, scale, zero_point), x.ne(x)
+    return dtype.encode(_without_nan(x) if cast.saturate else x, scale, zero_point), _nans(x)
 
 
 def to_scalar(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
-    """The words, and which lanes have none."""
+    """The words, and a condition with a true lane if some value has none."""
     if scalar.kind == "b":
         return scalar.encode(x.cast(BOOL)), x.ne(x)
     x = x.cast(I32) if x.type == BOOL else x
@@ -52,7 +54,13 @@ def to_scalar(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
     if cast.saturate:
         value = value if has_nan(scalar) else _without_nan(value)
         value = math.bounded(value, scalar.min, scalar.max)
-    return scalar.encode(value), x.ne(x)
+    return scalar.encode(value), _nans(x)
+
+
+def _nans(x: Value) -> Value:
+    """Folded to one register, since a single comparison can test two."""
+    parts = [x[at : at + 8] for at in range(0, x.lanes, 8)]
+    return functools.reduce(operator.or_, (part.ne(part) for part in parts))
 
 
 def _without_nan(x: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..dtypes import Affine, Block
@@ -84,7 +84,7 @@ class Work(NamedTuple):
         return named | {"out": self.output}
 
     def step(self) -> Step:
-        forms = tuple(place and access.form(place) for place in self.inputs)
+        forms = tuple(access.form(place) if place else None for place in self.inputs)
         output = access.form(self.output)
         return Step(self.formula, self.types, self.cast, forms, output, self.copies, self.checked)
 
@@ -127,13 +127,13 @@ def coordinates(k: Builder, row: Value, rank: int) -> list[Value]:
     return [row, *reversed(found)][: rank - 1]
 
 
-def _decode(tensor: Access, runs: Sequence[Run], adjacent: bool) -> list[Value]:
+def _decode(tensor: Access, runs: Sequence[Run], adjacent: bool) -> Iterable[Value]:
     dtype, lanes = tensor.dtype, runs[0].lanes
     if not (adjacent and isinstance(dtype, Block) and tensor.form.strides[-1] == 1):
         return [tensor.values(run) for run in runs]
     # Places within the blocks are constants here, so shifts fold and scales are read once.
     first = tensor.data + tensor.index(runs[0].at) // dtype.block_size * dtype.block_bytes
-    return [dtype.load(first, i * lanes, lanes) for i in range(len(runs))]
+    return (dtype.load(first, i * lanes, lanes) for i in range(len(runs)))  # each when it is due
 
 
 def write_step(
@@ -153,7 +153,7 @@ def write_step(
         return (special or {}).get(name) or Access(k, name, form)
 
     out = tensor("out", step.output)
-    columns: list[list[Any]] = []
+    columns: list[Iterable[Any]] = []
     for i, (form, scalar) in enumerate(zip(step.inputs, step.types.inputs, strict=True)):
         if form is None:
             word = scalar.word if scalar.kind == "b" else scalar.compute
@@ -164,7 +164,7 @@ def write_step(
             columns.append([tensor("x0", form).words(run) for run in runs])
         else:
             columns.append(_decode(tensor(f"x{i}", form), runs, adjacent))
-    results = []
+    failures = []
     for run, *values in zip(runs, *columns, strict=True):
         value = step.formula.apply(*values, types=step.types).spread(run.lanes)
         if step.copies:
@@ -173,9 +173,8 @@ def write_step(
             words, failed = to_affine(value, out.dtype, *out.scales(run), step.cast)
         else:
             words, failed = to_scalar(value, storage(out.dtype), step.cast)
-        results.append((run, words, failed))
-    for run, words, _ in results:
         out.write_words(run, words)
+        failures.append(failed)
     if step.checked:
-        with k.when(k.any(functools.reduce(operator.or_, (failed for *_, failed in results)))):
+        with k.when(k.any(functools.reduce(operator.or_, failures))):
             k.buffer("failed", I32)[0] = 1

@@ -150,7 +150,8 @@ def infer(formula: Formula, kinds: tuple[Kind, ...], target: DType | None = None
     rules = _Rules(kinds, target)
     slots = [kind if isinstance(kind, Scalar | type) else FLOAT32 for kind in kinds]
     uses: list[list[Scalar]] = [[] for _ in range(len(kinds) + len(formula.nodes))]
-    operands, results = [], []
+    operands: list[tuple[Scalar, ...]] = []
+    results = []
     for position, node in enumerate(formula.nodes, 1):
         if not isinstance(node, Node):
             slots.append(type(node))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
-import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,13 @@ from ..errors import OutOfMemory
 from ..kernel import U8
 
 _LINE = 64
-_WORTH_ALIGNING, _WORTH_KEEPING = 1 << 14, 1 << 18
+_WORTH_ALIGNING, _WORTH_KEEPING = 1 << 14, 1 << 17
 KEPT_BYTES, _KEPT_BLOCKS = 1 << 28, 8
 
-# The system clears every page that it hands out, which takes longer than most kernels, so recently
-# freed blocks are kept. A block can come back at any moment, so each step here is atomic.
-_free: dict[int, memoryview] = {}
-_leases: dict[int, Any] = {}
+# The system clears every page that it hands out, which takes longer than most kernels. So the
+# latest blocks are kept, each with a weak reference to the array that uses it. Whoever pops an
+# entry owns it, so threads need no lock.
+_kept: dict[int, tuple[memoryview, Callable[[], Any]]] = {}
 
 
 def allocate(device: str, nbytes: int) -> np.ndarray:
@@ -29,43 +28,41 @@ def allocate(device: str, nbytes: int) -> np.ndarray:
         return np.empty(nbytes, U8)
     if not _WORTH_KEEPING <= nbytes <= KEPT_BYTES:
         return _aligned(nbytes)
-    for key, block in reversed(_free.copy().items()):
-        if nbytes <= len(block) <= nbytes + nbytes // 8 and _free.pop(key, None) is block:
+    for block, user in reversed([*_kept.values()]):
+        if 0 <= len(block) - nbytes <= nbytes >> 3 and user() is None and _kept.pop(id(user), ()):
             break
     else:
+        _make_room(nbytes)
         block = _aligned(nbytes).data
     data = np.frombuffer(block, U8, nbytes)  # every view of it keeps it alive
-    _leases[id(block)] = weakref.ref(data, functools.partial(_take_back, block))
+    user = weakref.ref(data)
+    _kept[id(user)] = block, user
     return data
 
 
-def _take_back(block: memoryview, _: Any) -> None:
-    _leases.pop(id(block), None)
-    _free[id(block)] = block
-    total = 0
-    for age, (key, each) in enumerate(reversed(_free.copy().items())):
-        total += len(each)
-        if total > KEPT_BYTES or age >= _KEPT_BLOCKS:
-            _free.pop(key, None)
+def _make_room(nbytes: int) -> None:
+    for count, (block, user) in enumerate(reversed([*_kept.values()]), 2):
+        nbytes += len(block)
+        if nbytes > KEPT_BYTES or count > _KEPT_BLOCKS:
+            _kept.pop(id(user), None)
 
 
 def _aligned(nbytes: int) -> np.ndarray:
     try:
         spare = np.empty(nbytes + _LINE, U8)
     except MemoryError:
-        if not _free:
+        if not _kept:
             raise OutOfMemory(f"there is no room in memory for {nbytes:,} more bytes") from None
-        _free.clear()
+        _kept.clear()
         return _aligned(nbytes)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % _LINE
     return spare[start : start + nbytes]
 
 
-atexit.register(_leases.clear)  # nothing need come back while modules are torn down
-
-
 def upload(device: str, array: np.ndarray) -> np.ndarray:
     """A row-major copy of an array."""
+    if array.nbytes < _WORTH_ALIGNING:
+        return array.flatten().view(U8)
     data = allocate(device, array.nbytes)
     data.view(array.dtype).reshape(array.shape)[...] = array
     return data

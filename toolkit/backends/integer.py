@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..kernel import I32, I64, U64, Pointer, Value
+from ..kernel import F32, F64, I32, I64, U64, Pointer, Value
+from ..kernel.llvm import LLVMBuilder
 
 
 def unsigned(x: Value) -> Value:
@@ -36,13 +37,21 @@ def absolute(x: Value) -> Value:
     return x.k.where(x < 0, negative(x), x)
 
 
+def _quotient(a: Value, b: Value) -> Value:
+    """Processors divide vectors of floats only. With enough digits, that truncates the same."""
+    if not isinstance(a.k, LLVMBuilder) or a.type.itemsize == 8:
+        return a / b
+    real = F32 if a.type.itemsize < 4 else F64
+    return (a.cast(real) / b.cast(real)).cast(a.type)
+
+
 def trunc_divide(a: Value, b: Value) -> Value:
     """Division by zero gives zero."""
     k = a.k
     if a.type.kind == "u":
-        return k.where(b.eq(0), 0, a / k.max(b, 1))
+        return k.where(b.eq(0), 0, _quotient(a, k.max(b, 1)))
     traps = b.eq(0) | b.eq(-1)
-    return k.where(traps, multiply(a, b), a / k.where(traps, 1, b))
+    return k.where(traps, multiply(a, b), _quotient(a, k.where(traps, 1, b)))
 
 
 def floor_divide(a: Value, b: Value) -> Value:

@@ -63,7 +63,7 @@ def _minimum(a: Value, b: Value) -> Value:
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """Python's floored quotient and remainder of floats, from the exact truncated remainder."""
-    k, rest = a.k, a.k.call("fmod", a, b)
+    k, rest = a.k, math.fmod(a, b)
     crosses = rest.ne(0) & ((rest < 0) ^ (b < 0))
     nearly = (a - rest) / b - crosses.cast(a.type)
     floor = k.call("floor", nearly)
@@ -150,6 +150,11 @@ _ROWS: dict[str, tuple[Rule, Kernel, Reference]] = {
         _trunc_divide,
     ),
     "power": ("arithmetic", _either(math.power, integer.power), _power),
+    "power_of_2.0": ("quotient", _square, np.square),
+    "power_of_0.5": (
+        "quotient", lambda x: x.k.where(x.eq(-np.inf), np.inf, x.k.call("sqrt", x) + 0),
+        lambda x: np.where(x == -np.inf, np.inf, np.sqrt(x) + 0),
+    ),
     "square": ("arithmetic", _square, np.square),
     "squared_difference": (
         "arithmetic", lambda a, b: _square(integer.subtract(a, b)), lambda a, b: np.square(a - b),

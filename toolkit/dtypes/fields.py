@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..kernel import I32, U16, Index, Pointer, Value
+
+Entry: TypeAlias = Callable[[int], Value]
+Placed: TypeAlias = tuple[int, int, Value]  # bits: their position in the block, width and value
 
 
 class Piece(NamedTuple):
@@ -30,14 +33,21 @@ class Field:
         """Where an encoder puts an entry."""
         raise NotImplementedError
 
-    def write(self, entry: Callable[[int], Value], count: int) -> Iterator[tuple[int, int, Value]]:
-        """The bits that hold `count` entries: their position in the block, width and value."""
-        for index in range(count):
-            code = entry(index)
-            for low, width, position in self.pieces(index):
-                part = code >> low if low else code
-                is_top = low + width == self.bits < 32
-                yield position, width, part if is_top else part & 2**width - 1
+    def write(self, entry: Entry, count: int, quad: Entry | None = None) -> Iterator[Placed]:
+        """The bits that hold `count` entries. `quad` gives four at once, a byte each."""
+        for first in range(0, count, 4):
+            indices = range(first, min(first + 4, count))
+            for pieces in zip(*map(self.pieces, indices), strict=True):
+                low, width, position = pieces[0]
+                bytewise = pieces == tuple((low, width, position + 8 * i) for i in range(4))
+                if quad and bytewise:
+                    mask = (2**width - 1) * 0x01010101
+                    yield position, 24 + width, quad(first // 4) >> low & mask
+                    continue
+                for index, (low, width, position) in zip(indices, pieces, strict=True):
+                    part = entry(index) >> low if low else entry(index)
+                    is_top = low + width == self.bits < 32
+                    yield position, width, part if is_top else part & 2**width - 1
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,10 @@ class Bits(Field):
     def read(self, block: Pointer, index: Value, lanes: int = 1) -> Value:
         byte, shift = self._locate(index)
         bytes_, shifts = self._locate(np.arange(lanes))
+        if self.run == 1 and self.bits < 3 and lanes >= 8:  # one word holds them all
+            word = block.load(byte + self.offset, size := lanes * self.bits // 8)
+            word = word.view(np.dtype(f"u{size}")).cast(I32)
+            return word >> 8 * bytes_ + shifts + self.shift & 2**self.bits - 1
         raw = block.load(byte + self.offset, int(bytes_.max()) + 1).shuffle(bytes_).cast(I32)
         return raw >> shift.cast(I32) + (shifts + self.shift) & 2**self.bits - 1
 
@@ -136,7 +150,7 @@ class Trits(Field):
         assert scaled is not None
         return (scaled & 255) * 3 >> 8
 
-    def write(self, entry: Callable[[int], Value], count: int) -> Iterator[tuple[int, int, Value]]:
+    def write(self, entry: Entry, count: int, quad: Entry | None = None) -> Iterator[Placed]:
         for first, offset, run in self.RUNS:
             for byte in range(run):
                 digits = range(first + byte, count, run)[:5]

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..kernel import BOOL, F32, I8, I32, U8, Index, Pointer, Value
+from ..kernel import BOOL, F32, I8, I32, U8, U16, Index, Pointer, Value
 from .base import DType
 from .minifloat import HALF, Minifloat
 
@@ -54,11 +54,11 @@ class Scalar(DType):
         index = k.to_index(index)
         if self.bits == 4 and lanes > 1 and index.lanes == 1:
             pairs = data.load(index // 2, lanes // 2, None if count is None else (count + 1) // 2)
-            codes = pairs.shuffle(np.arange(lanes) // 2).cast(I32) >> k.iota(lanes) % 2 * 4
-        else:
-            first = (index + k.iota(lanes, k.index) if index.lanes == 1 else index) * self.bits
-            low, high = (data.load(at // 8, 1, count) for at in (first, first + (self.bits - 1)))
-            codes = (low.cast(I32) | high.cast(I32) << 8) >> (first % 8).cast(I32)
+            codes = ((pairs.cast(U16) | pairs.cast(U16) << 4) & 0x0F0F).view(U8)
+            return (codes ^ 8).view(I8) - 8 if self.kind == "i" else codes
+        first = (index + k.iota(lanes, k.index) if index.lanes == 1 else index) * self.bits
+        low, high = (data.load(at // 8, 1, count) for at in (first, first + (self.bits - 1)))
+        codes = (low.cast(I32) | high.cast(I32) << 8) >> (first % 8).cast(I32)
         if self.kind == "i":
             return (codes << 32 - self.bits >> 32 - self.bits).cast(I8)
         return (codes & 2**self.bits - 1).cast(U8)

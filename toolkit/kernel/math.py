@@ -220,6 +220,17 @@ def power(x: Value, y: Value) -> Value:
     return k.where((x < 0) & (x > -np.inf) & ~whole, np.nan, result)
 
 
+def fmod(a: Value, b: Value) -> Value:
+    """The exact remainder of truncated division, with either sign if it is zero."""
+    k, size, step = a.k, abs(a), abs(b)
+    count = k.call("trunc", size / step)  # at most one too many
+    rest = k.fma(-count, step, size)
+    result = k.variable(with_sign(k.where(rest < 0, rest + step, rest), a))
+    with k.when(k.any(~((count < 2.0**22) & (step < np.inf)))):
+        result.value = k.call("fmod", a, b)
+    return result.value
+
+
 def _sine(x: Value, name: str, quarter_turns: int) -> Value:
     k = x.k
     if x.type == F64:

@@ -58,10 +58,10 @@ def apply(
     scales: tuple[Any, ...] = ()
     if dtype is not None and type(dtype) is not Scalar:
         target = dtype = as_dtype(dtype)
-        if isinstance(dtype, Block):
-            return _blocks(formula, values, dtype, config)
         if isinstance(dtype, Affine):
-            target, scales = _affine_output(dtype, *extent(places))
+            target, scales = _affine_output(dtype, places)
+        elif isinstance(dtype, Block):
+            return _blocks(formula, values, dtype, config)
     call = prepare(formula, places, target, cast, () if config is None else plans.choices(config))
     plan, place, allocate, numbers, checked, unpacked = call
     data = (allocate(), *scales)
@@ -94,11 +94,12 @@ def _tensors(values: Sequence[Any], out: Any) -> list[Any]:
     return [v if type(v) in _READY else to(borrow(v), device) for v in values]
 
 
-def _affine_output(dtype: Affine, shape: Shape, device: str) -> tuple[Layout, tuple[Any, ...]]:
+def _affine_output(dtype: Affine, places: Places) -> tuple[Layout, tuple[Any, ...]]:
     latest = dtype.memo.get("output")
-    if latest is None or latest[0] != (shape, device):
+    if latest is None or latest[0] != places:
+        shape, device = extent(places)
         output = contiguous(dtype, shape, device), scale_buffers(dtype, device)
-        latest = dtype.memo["output"] = (shape, device), output
+        latest = dtype.memo["output"] = places, output
     return latest[1]
 
 

@@ -14,7 +14,7 @@ from ..backends import HOST, access
 from ..backends.conversion import Cast
 from ..backends.elementwise import Work
 from ..backends.formula import Formula, infer
-from ..dtypes import DType, Scalar
+from ..dtypes import Block, DType, Scalar
 from ..errors import BadValue
 from ..kernel import I32
 from ..layout import Layout, Shape, contiguous
@@ -68,7 +68,7 @@ def prepare(
         types, place = infer(formula, kinds(places), target.dtype), target
     else:
         types = infer(formula, kinds(places), target)
-        place = contiguous(target or types.result, *extent(places))
+        place = _output(formula, places, target or types.result)
     shape, device = extent((*places, place))
     inputs = tuple(p.broadcast(shape) if isinstance(p, Layout) else None for p in places)
     work = Work(formula, types, cast, inputs, place).arranged()
@@ -80,6 +80,21 @@ def prepare(
     names = work.buffers()
     numbers = [(names.index(f"x{i}"), s) for i, s in enumerate(types.inputs) if not inputs[i]]
     return Call(plan, place, allocate, tuple(numbers), work.checked, group > 1)
+
+
+def _output(formula: Formula, places: Places, dtype: DType) -> Layout:
+    """As in numpy, a result keeps the memory order that its operands share.
+
+    A cast is row-major, unless it decodes blocks.
+    """
+    shape, device = extent(places)
+    full = [p for p in places if isinstance(p, Layout) and p.shape == shape and not p.repeats]
+    orders = {p.order for p in full if formula.nodes or isinstance(p.dtype, Block)}
+    if len(orders) != 1 or dtype.block_size > 1 or all(p.is_contiguous for p in full):
+        return contiguous(dtype, shape, device)
+    order = orders.pop()
+    stored = contiguous(dtype, tuple(shape[axis] for axis in order), device)
+    return stored.with_axes(stored.axes[order.index(axis)] for axis in range(len(shape)))
 
 
 def _problem(work: Work, places: Places) -> plans.Problem:

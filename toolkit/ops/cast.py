@@ -32,15 +32,15 @@ def numpy(tensor: Tensor) -> np.ndarray:
     if plain and dtype.block_size == 1:
         place, raw = on_host(tensor)
         return host.view(place, raw, dtype.numpy)
-    if not place.is_contiguous and place.T.is_contiguous:
-        return numpy(tensor.T).T
     call = prepare(IDENTITY, (place,), dtype if plain else FLOAT32)
     data = call.allocate()
     plans.launch(call.plan, (*tensor.buffers, data))
     if place.device not in HOST:
         nbytes = place.size * dtype.numpy.itemsize
         data = backends.module(place.device, "memory").download(place.device, data, 0, nbytes)
-    return np.ndarray(place.shape, dtype.numpy, data)
+    if call.place.is_contiguous:
+        return np.ndarray(place.shape, dtype.numpy, data)
+    return host.view(call.place, data, dtype.numpy)
 
 
 def astype(

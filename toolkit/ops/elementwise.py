@@ -117,6 +117,7 @@ _MULTIPLY, _POWER, _SHIFT, _ROUNDING_SHIFT, _LEAKY_RELU, _ELU = (
     single(name, 2)
     for name in ("multiply", "power", "right_shift", "rounding_right_shift", "leaky_relu", "elu")
 )
+_EASY_POWERS = {exponent: single(f"power_of_{exponent}", 1) for exponent in (2.0, 0.5)}
 _SHIFTED_PRODUCT, _CLIP, _WHERE = (single(name, 3) for name in ("shifted_product", "clip", "where"))
 
 
@@ -136,6 +137,8 @@ def power(a: Any, b: Any, *, dtype: Any = None, out: Any = None, config: Config 
     """`a ** b`. For integers, a negative exponent gives the true power, truncated."""
     if type(b) is int and b == 2:
         return square(a, dtype=dtype, out=out, config=config)
+    if type(b) is float and b in _EASY_POWERS:
+        return apply(_EASY_POWERS[b], (a,), dtype, out, config)
     return apply(_POWER, (a, b), dtype, out, config)
 
 

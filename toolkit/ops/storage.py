@@ -97,6 +97,11 @@ def borrow(value: Any) -> Tensor:
 
 def operands(*values: Any) -> list[Tensor]:
     """Tensors on one device: that of the tensors among the values, or else "cpu"."""
+    for value in values:
+        if type(value) is not Tensor or value.layout.device != values[0].layout.device:
+            break
+    else:
+        return list(values)
     places = {value.layout.device for value in values if isinstance(value, Tensor)}
     if len(places) > 1:
         first, second = sorted(places)[:2]
@@ -107,17 +112,6 @@ def operands(*values: Any) -> list[Tensor]:
     return [to(borrow(value), device) for value in values]
 
 
-def _byte_range(place: Layout) -> tuple[int, int, int]:
-    """The bytes that a layout reaches, and its offset within them."""
-    if place.size == 0:
-        return 0, 0, 0
-    reaches = [(axis.size - 1) * axis.stride for axis in place.axes]
-    size, nbytes = place.dtype.block_size, place.dtype.block_bytes
-    first = (place.offset + sum(min(reach, 0) for reach in reaches)) // size
-    last = place.offset + sum(max(reach, 0) for reach in reaches)
-    return first * nbytes, -(-(last + 1) * nbytes // size), place.offset - first * size
-
-
 def to(tensor: Tensor, device: str) -> Tensor:
     """This tensor on a device. "reference" and "cpu" share memory; other moves copy."""
     old = tensor.layout
@@ -126,7 +120,7 @@ def to(tensor: Tensor, device: str) -> Tensor:
     if device in HOST and old.device in HOST:
         moved = layout(old.dtype, old.axes, old.offset, device)
         return Tensor(tensor.dtype, moved, tensor.buffers, tensor.packed)
-    start, stop, offset = _byte_range(old)
+    start, stop, offset = old.reach
     raw = backends.module(old.device, "memory").download(old.device, tensor.buffers[0], start, stop)
     moved = layout(old.dtype, old.axes, offset, device)
     if device in HOST:
@@ -137,7 +131,7 @@ def to(tensor: Tensor, device: str) -> Tensor:
 def on_host(tensor: Tensor) -> tuple[Layout, np.ndarray]:
     """A tensor's layout over read-only bytes on the host."""
     old = tensor.layout
-    start, stop, offset = _byte_range(old)
+    start, stop, offset = old.reach
     raw = backends.module(old.device, "memory").download(old.device, tensor.buffers[0], start, stop)
     return layout(old.dtype, old.axes, offset, "cpu"), raw
 
@@ -224,6 +218,8 @@ def copied(tensor: Tensor, device: str) -> Tensor:
     """A row-major copy of the same codes, which owns its storage."""
     dtype, device = tensor.dtype, backends.resolve(device)
     place = contiguous(dtype, tensor.shape, device)
+    if tensor.layout is place and device in HOST and place.size % dtype.block_size == 0:
+        return _copied(dtype, place, tensor.buffers[0].reshape(-1).view(U8)[: place.nbytes])
     if isinstance(dtype, Block):
         return _copied(dtype, place, block_rows(tensor))
     return _copied(dtype, place, stored(tensor) if dtype.block_size > 1 else codes(tensor))
@@ -235,6 +231,6 @@ def _restore(dtype: DType, raw: np.ndarray, shape: Shape, order: Shape, device: 
 
 def pickled(tensor: Tensor) -> tuple[Any, ...]:
     """How `pickle` and `copy` rebuild a tensor, with its axes in the same memory order."""
-    order = sorted(range(tensor.ndim), key=lambda i: -abs(tensor.layout.axes[i].stride))
+    order = tensor.layout.order
     plain, back = tensor.transpose(order), tuple(np.argsort(order).tolist())
     return _restore, (plain.dtype, stored(plain), plain.shape, back, tensor.device)

@@ -67,6 +67,15 @@ def _span(step: Step, lanes: int, unroll: int) -> int:
     return math.lcm(lanes * unroll, *(block.block_size for block in step.blocks))
 
 
+def _unchanging(step: Step) -> set[str]:
+    """Scales, numbers and blocks. Any other input may also be the output."""
+    forms = {f"x{i}": form for i, form in enumerate(step.inputs)}
+    fixed = {name for name, form in forms.items() if not form or isinstance(form.dtype, Block)}
+    return fixed | {
+        f"{name}_{part}" for name in (*forms, "out") for part in ("scale", "zero_point")
+    }
+
+
 def _planes(k: LLVMBuilder, rank: int, top: Value, bottom: Value) -> Iterator[Any]:
     """Splits rows by their outer coordinates, so that no row pays for a division."""
     if rank < 3:
@@ -84,6 +93,7 @@ def _elementwise(
     def number(name: str, type: Type) -> Value:
         return k.buffer(name, type)[0]
 
+    k.unchanging = _unchanging(step)
     height, width, across = (k.parameter(name) for name in ("height", "width", "across"))
     top, left = k.task / across * height, k.task % across * width
     right = k.min(left + width, k.parameter(f"size{step.rank - 1}"))
@@ -117,8 +127,10 @@ def _runs_down(form: Form | None) -> bool:
 def _vectors(step: Step, columns: int) -> plans.Config:
     """Several registers at once, which hides latency and lets narrow types fill a register."""
     lanes = min(16 * runtime.isa().lanes // step.widest, step.widths(64)[-1])
-    if any(form.strides[-1] is None for form in (*step.inputs, step.output) if form):
+    forms = [form for form in (*step.inputs, step.output) if form]
+    if any(form.strides[-1] is None for form in forms):
         lanes = min(lanes, 16)
+    lanes = math.gcd(lanes, *(form.groups[-1] for form in forms if form.groups[-1] % 4 == 0))
     if step.rank > 1 and not step.blocks and columns < 16 * lanes:  # the rest go one at a time
         lanes = min(
             step.widths(lanes)[::-1], key=lambda n: columns // n * (1 + n / 8) + columns % n

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dtypes import Block
-from ..dtypes.batch import LARGEST, Batch, Column, runs
+from ..dtypes import Block, Scalar
+from ..dtypes.batch import LARGEST, Batch, Column, inverse, runs
+from ..dtypes.fields import Bits
+from ..dtypes.formats import half
 from ..dtypes.rules import RULES
 from ..dtypes.search import search
-from ..kernel import F32, I64, U8, U32, Builder, Index, Value, transpose
+from ..kernel import F32, I8, I16, I32, I64, U8, U16, U32, Builder, Index, Value, transpose
 from ..layout import Layout
 from . import access
 from .access import Access, Form, Run
 
 NO_FAULT = np.iinfo(I64).max
+_SETS = 4  # of blocks in an item of `encode_bytes`, so that their divisions overlap
 
 
 class Work(NamedTuple):
@@ -53,6 +57,11 @@ def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -
         buffers += access.buffers(name, layout.dtype)
     args = format, None if closed else effort, *map(access.form, inputs)
     cost = format.block_size * (2 if closed else 4 + 20 * effort**2)
+    if closed and lanes > 1 and _has_plain_bytes(format):
+        args = format, access.form(inputs[0])
+        return Work(
+            encode_bytes, args, -(-blocks // (lanes * _SETS)), cost * _SETS, buffers, scalars
+        )
     return Work(encode, args, -(-blocks // lanes), cost, buffers, scalars)
 
 
@@ -75,6 +84,48 @@ def encode(
     else:
         search(batch, effort)
     write(batch, block)
+
+
+def _has_plain_bytes(format: Block) -> bool:
+    layout = format.scale, format.code.field, format.rule, format.sums
+    return layout == (half(0), Bits(2, 8), "magnitude", None)
+
+
+def encode_bytes(k: Builder, item: Value, lanes: int, format: Block, form: Form) -> None:
+    """The rule "magnitude", where codes are bytes in order: only the scales need transposing."""
+    assert format.scale is not None
+    source, size = Access(k, "values", form), format.block_size
+    first = item * (lanes * _SETS)
+    count = k.min(k.parameter("blocks") - first, lanes * _SETS)
+
+    def values(block: Value, step: int) -> list[Value]:
+        *outer, start = coordinates(k, (first + block) * size, len(form.strides))
+        places = (Run([*outer, start + at], -1, step) for at in range(0, size, step))
+        return [source.values(place).cast(F32) for place in places]
+
+    # As integers, magnitudes keep their order, and NaN is the greatest.
+    tops = Column.private(k, lanes * _SETS, lanes, I32)
+    for i in k.range(count):
+        tops[i] = functools.reduce(k.max, (x.view(I32) & 2**31 - 1 for x in values(i, lanes)))
+    for i in k.range(count, tops.size):
+        tops[i] = k.constant(0, I32)
+    factors, scales = k.array(F32, tops.size), k.array(I32, tops.size)
+    for i in k.range(0, count, lanes):
+        top = functools.reduce(k.max, transpose([tops[i + lane] for lane in range(lanes)]))
+        scale = top.view(F32) / format.code.ladder[-1]
+        factors[i], scales[i] = k.min(2 * inverse(scale), LARGEST), format.scale.encode(scale)
+        _report(~(scale <= format.scale.ladder[-1]), lambda lane, i=i: first + i + lane)
+    for i in k.range(count):
+        out, factor = k.buffer("out", U8) + (first + i) * format.block_bytes, factors[i]
+        if form.strides == (1,) and isinstance(form.dtype, Scalar):
+            ahead = source.index([(first + i + tops.size) * size]) * form.dtype.bits // 8
+            for line in range(0, form.dtype.row_size(size), 64):
+                k.prefetch(source.data + (ahead + line))
+        out.view(U16)[0] = scales[i].cast(U16)
+        for at, x in zip(range(2, size, 16), values(i, 16), strict=True):
+            halves = k.clip((x * factor).cast(I32), -(2**15), 2**15 - 1).cast(I16)
+            code = halves + (halves > 0).cast(I16) >> 1  # ties go away from zero
+            out.view(I8)[at] = k.clip(code, -128, 127).cast(I8)
 
 
 def _are_finite(values: Column) -> Value:
@@ -132,7 +183,11 @@ def write(batch: Batch, block: Callable[[Index], Value]) -> None:
             at = (rows.data + (square * lanes + lane) * lanes).view(U8) + within
             (out + done).view(unit).store(0, at.view(unit).load(0, count))
             done += count * unit.itemsize
-    failed = batch.failed.value
+    _report(batch.failed.value, block)
+
+
+def _report(failed: Value, block: Callable[[Index], Value]) -> None:
+    k, lanes = failed.k, failed.lanes
     with k.when(k.any(failed)):
         fault, lane = k.buffer("fault", I64), k.fold(k.min, k.where(failed, k.iota(lanes), lanes))
         fault[0] = k.min(fault[0], block(k.to_index(lane)).cast(I64))

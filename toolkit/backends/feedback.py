@@ -17,7 +17,7 @@ from typing import TypeAlias
 from ..dtypes import Affine, Block, Scalar
 from ..dtypes.batch import Batch, Column, inverse, runs, transform
 from ..dtypes.levels import Floats
-from ..dtypes.search import Group, Store, assign, settle_units, stores, unit_of_size
+from ..dtypes.search import Group, Store, assign, is_raised, settle_units, stores, unit_of_size
 from ..kernel import F32, I32, Builder, Index, Pointer, Type, Value
 from ..layout import Layout
 from . import access
@@ -182,11 +182,13 @@ class FixedGrid:
 class _FedGroup(Group):
     """A group that judges scales by what they cost once its values make up for each other."""
 
-    def __init__(self, format: Block, rows: Rows, at: Value, targets: Column) -> None:
+    def __init__(
+        self, format: Block, rows: Rows, at: Value, targets: Column, raised: Value
+    ) -> None:
         weights = rows.private()
         for i in rows.k.range(rows.run):
             weights[i] = rows.k.buffer("costs", F32)[at + i]
-        super().__init__(format, targets, weights)
+        super().__init__(format, targets, weights, raised)
         self._rows, self._at, self._misses = rows, at, rows.private()
 
     def error(self, scale: Value, offset: Value) -> Value:
@@ -221,8 +223,9 @@ class BlockGrid:
         for block in k.range(self.blocks):
             values = rows.values.part(block, format.block_size)
             largest.value = k.max(largest.value, values.magnitude())
+            raised = is_raised(format, values)
             for number in k.range(batch.groups):
-                group = Group(format, values.part(number, format.group), None)
+                group = Group(format, values.part(number, format.group), None, raised)
                 ideals[0][number], ideals[1][number] = group.spanning()
             settle_units(self._block(block), *ideals, k.constant(_HEADROOM, F32))
         self.size = unit_of_size(largest.value)
@@ -247,7 +250,8 @@ class BlockGrid:
         return [*levels, self.rows.k.constant(0, F32, self.rows.lanes)][:2]
 
     def choose(self, at: Value, targets: Column) -> Nearest:
-        (number, places), group = self._locate(at), _FedGroup(self.format, self.rows, at, targets)
+        number, places = self._locate(at)
+        group = _FedGroup(self.format, self.rows, at, targets, places[-1].unit < 0)
         scale, offset = group.ideal(self.effort)
         codes = group.stored(places, scale, offset, self.effort)
         for place, code in zip(places, codes, strict=True):

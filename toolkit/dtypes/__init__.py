@@ -3,7 +3,8 @@
 from .affine import Affine
 from .base import DType
 from .block import Block
+from .custom import block_format
 from .names import affine, dtype, dtypes
 from .scalar import Scalar
 
-__all__ = ["Affine", "Block", "DType", "Scalar", "affine", "dtype", "dtypes"]
+__all__ = ["Affine", "Block", "DType", "Scalar", "affine", "block_format", "dtype", "dtypes"]

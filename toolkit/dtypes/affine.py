@@ -131,8 +131,16 @@ class Affine(DType):
         return (wide if zero_point is None else wide - zero_point.cast(wide.type)).cast(F32) * scale
 
     def encode(self, value: Value, scale: Value, zero_point: Value | None) -> Value:
+        return self.code(value / scale, zero_point)
+
+    def code(self, steps: Value, zero_point: Value | None) -> Value:
         """Round, add the zero point, saturate."""
-        k, storage, steps = value.k, self.storage, value / scale
+        k, storage = steps.k, self.storage
+        if self.rounding == "even" and storage.bits < 32:
+            rounder = k.constant(1.5 * 2**23, F32)  # adding it leaves the integer in the low bits
+            excess = rounder.view(I32) if zero_point is None else rounder.view(I32) - zero_point
+            code = (k.max(steps, -(2.0**22)) + rounder).view(I32) - excess
+            return k.clip(code, storage.min, storage.max).cast(storage.word)
         code = to_integer(steps, self.rounding)
         if storage.bits == 32:  # float32 holds every narrower code exactly
             code = k.clip(code, -(2.0**33), 2.0**33).cast(I64)

@@ -153,10 +153,16 @@ class Batch:
     def words(self) -> list[Value]:
         """The block's bytes, as little-endian words."""
         pieces: list[list[Value]] = [[] for _ in range(-(-self.format.block_bytes // 4))]
+        codes, quads = self.parts["code"], self.column(self.format.block_size // 4, I32)
+        for i in self.k.range(quads.size):
+            a, b, c, d = (codes[4 * i + j] for j in range(4))
+            quads[i] = a | b << 8 | c << 16 | d << 24
         for name, column in self.parts.items():
-            field = getattr(self.format, name).field
-            for position, _, bits in field.write(column.__getitem__, column.size):
+            field, quad = getattr(self.format, name).field, column is codes and quads.__getitem__
+            for position, width, bits in field.write(column.__getitem__, column.size, quad or None):
                 word, shift = divmod(position, 32)
                 pieces[word].append(bits.view(U32) << shift if shift else bits.view(U32))
+                if shift + width > 32:
+                    pieces[word + 1].append(bits.view(U32) >> 32 - shift)
         zero = self.k.constant(0, U32, self.lanes)
         return [functools.reduce(Value.__or__, each or [zero]) for each in pieces]

@@ -41,6 +41,7 @@ class Block(DType):
 
     `rule` names the closed form in `rules.py` that the format's owners encode by. Without one,
     scales are searched for. `sums` holds sums of the values, which only ggml's dot products read.
+    `recipe` holds the options that `block_format` made a user's format from.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Block(DType):
     ggml_type: int | None = None
     rule: str | None = None
     sums: Number | None = None
+    recipe: tuple[tuple[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         vars(self).update(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,12 +60,13 @@ class Uniform(Levels):
         return levels[abs(levels / self.step) <= self.reach]
 
     def _steps(self, level: Value, bits: int, move: Value | None = None) -> Value:
-        """The nearest code, less the whole part of the bias."""
+        """The nearest code, less the whole part of the bias. A move may be a fraction."""
         k, fraction = level.k, self.bias % 1
         rungs = self.ladder(bits) / self.step + fraction
         steps = level * (1 / self.step) if self.step != 1 else level
+        steps = steps if move is None else steps + move.cast(F32)
         steps = k.call("rint", steps + fraction if fraction else steps)
-        return k.clip(steps if move is None else steps + move.cast(F32), rungs.min(), rungs.max())
+        return k.clip(steps, rungs.min(), rungs.max())
 
     def encode(self, level: Value, bits: int, move: Value | None = None) -> Value:
         return self._steps(level, bits, move).cast(I32) + int(self.bias) & 2**bits - 1
@@ -79,6 +81,17 @@ class Uniform(Levels):
 class Codebook(Levels):
     entries: tuple[float, ...]
 
+    def __eq__(self, other: object) -> bool:
+        """By their bits, because an entry may be NaN."""
+        return isinstance(other, Codebook) and self._bits == other._bits
+
+    def __hash__(self) -> int:
+        return hash(self._bits)
+
+    @functools.cached_property
+    def _bits(self) -> bytes:
+        return np.array(self.entries, F32).tobytes()
+
     def decode(self, code: Value) -> Value:
         return code.k.lookup(self.values((len(self.entries) - 1).bit_length()), code)
 
@@ -92,17 +105,17 @@ class Codebook(Levels):
         middles = ladder[:-1] / 2 + ladder[1:] / 2
         bounds = np.where(middles < 0, np.nextafter(middles, -np.inf), middles)
         bounds = np.pad(bounds, (0, 2**depth - len(bounds)), constant_values=np.inf)
-        rung = k.constant(0, I32, level.lanes)
-        for step in (2**i for i in reversed(range(depth))):
-            ahead = bounds[step - 1 :]
-            bound = ahead[0] if 2 * step == len(bounds) else k.lookup(ahead, rung)
-            rung = k.where(level > bound, rung + step, rung)
+        rung = (level > bounds[len(bounds) // 2 - 1]).cast(I32)
+        for step in (2**i for i in reversed(range(depth - 1))):
+            bound = k.lookup(bounds[step - 1 :: 2 * step].copy(), rung)
+            rung = rung + rung + (level > bound).cast(I32)
         return rung
 
     def encode(self, level: Value, bits: int, move: Value | None = None) -> Value:
         k, rung = level.k, self._rung(level, bits)
         codes = (self.values(bits) == self.ladder(bits)[:, None]).argmax(axis=1).astype(I32)
-        return k.lookup(codes, rung if move is None else k.clip(rung + move, 0, len(codes) - 1))
+        rung = rung if move is None else k.clip(rung + move, 0, len(codes) - 1)
+        return rung if (codes == np.arange(len(codes))).all() else k.lookup(codes, rung)
 
     def snap(self, level: Value, bits: int) -> Value:
         return level.k.lookup(self.ladder(bits), self._rung(level, bits))

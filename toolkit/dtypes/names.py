@@ -59,6 +59,10 @@ def dtypes() -> list[DType]:
     return list(_TABLE.values())
 
 
+def is_taken(name: str) -> bool:
+    return name.lower() in _NAMES or name.lower() in _AMBIGUOUS
+
+
 def dtype(spec: Any) -> DType:
     """The dtype for a name in any letter case, or for a numpy or ml_dtypes type."""
     if isinstance(spec, DType):

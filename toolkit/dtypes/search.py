@@ -8,16 +8,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..kernel import F32, I32, Builder, Index, Value
 from .batch import Batch, Column, inverse, runs, transform
 from .block import Block, Number
+from .candidates import candidates, far_end, is_coarse, may_mirror, neighbours
 
 _LEAST_WEIGHT = 1e-7  # of a group's greatest, so that values without importance still count
 
@@ -49,74 +47,25 @@ class Best:
         return [held.value for held in self._held]
 
 
-def own(format: Block, kind: str) -> Number | None:
-    """The "scale" or "offset" that each group has to itself."""
-    return getattr(format, f"group_{kind}") or getattr(format, kind)
-
-
-def _far_end(number: Number) -> float:
-    """The level of the largest magnitude."""
-    return float(max(number.ladder[::-1], key=abs))
-
-
-def _may_mirror(format: Block) -> bool:
-    """Whether a negative scale is storable, and gives other levels."""
-    ladder, scale = format.code.ladder, own(format, "scale")
-    assert scale is not None
-    return not format.offset and scale.ladder[0] < 0 and not np.array_equal(ladder, -ladder[::-1])
-
-
-def _is_coarse(format: Block) -> bool:
-    """Whether so few scales are storable that step 3 can try all the likely ones."""
-    scale = own(format, "scale")
-    return scale is not None and scale.field.bits <= 8 and not (format.scale and format.group_scale)
-
-
-def candidates(format: Block, effort: int) -> np.ndarray:
-    """Rows of (stretch, shift): values that span the levels get `stretch * level + shift`."""
-    ladder = format.code.ladder.astype(float)
-    if effort == 0 or _is_coarse(format):
-        return np.empty((0, 2), F32)
-    # Fine levels gain most from a lucky alignment; coarse ones, from clipping a long tail.
-    inwards = min(len(ladder) / 12, 12)
-    outwards = 0.25 * math.log2(format.group) * min(1, (8 / len(ladder)) ** 0.2)
-    if format.offset:
-        moves = np.linspace(-inwards / 2, outwards / 2, (0, 4, 9)[effort])
-        low = ladder[0] - (ladder[1] - ladder[0]) * moves[:, None]
-        high = ladder[-1] + (ladder[-1] - ladder[-2]) * moves
-        stretch = (high - low) / (ladder[-1] - ladder[0])
-        pairs = np.stack([stretch, low - stretch * ladder[0]], -1).reshape(-1, 2)
-        return np.array([(1, 0), *pairs], F32)
-    far = _far_end(format.code)
-    ends = sorted([ladder[:2], ladder[:-3:-1]], key=lambda end: end[0] != far)
-    counts = ((), (10, 4), (40, 20))[effort]
-    stretches = [
-        (end + (end - inner) * move) / far
-        for (end, inner), count in zip(ends[: 1 + _may_mirror(format)], counts, strict=False)
-        for move in np.linspace(-inwards, outwards, count)
-    ]
-    return np.array([(stretch, 0) for stretch in [1, *stretches]], F32)
-
-
-def neighbours(format: Block, effort: int) -> np.ndarray:
-    """Rows of moves, in rungs, from the nearest storable scale and offset."""
-    scale = own(format, "scale")
-    assert scale is not None
-    reach = effort if scale.field.bits <= 8 else effort // 2
-    moves = sorted(range(-reach, reach + 1), key=abs)
-    if effort and _is_coarse(format):
-        per_octave = int(((scale.ladder >= 1) & (scale.ladder < 2)).sum())
-        moves = sorted(range(-2 - per_octave // 4, per_octave), key=abs)
-    offsets = sorted(range(-reach, reach + 1), key=abs) if format.offset else [0]
-    return np.array(list(itertools.product(moves, offsets)), I32)
-
-
 class Group:
-    """The values that share a scale. They are at most 2 in magnitude, and weights at most 1."""
+    """The values that share a scale. They are at most 2 in magnitude, and weights at most 1.
 
-    def __init__(self, format: Block, values: Column, weights: Column | None) -> None:
+    Offsets that are multiples of a block's share its sign: negative, except in `raised` lanes.
+    """
+
+    def __init__(
+        self, format: Block, values: Column, weights: Column | None, raised: Value | None = None
+    ) -> None:
         self.k, self.format, self.values, self.weights = values.data.k, format, values, weights
         self.zero = self.k.constant(0, F32, values.lanes)
+        self.raised = raised
+
+    def _depth(self, effort: int) -> int:
+        return effort and effort + (effort == 2 or self.weights is not None)
+
+    def _allows(self, offset: Value) -> Value:
+        assert self.raised is not None
+        return self.k.where(self.raised, -offset, offset) <= 0
 
     def _sums(self, count: int, terms: Callable[[Value], Sequence[Value]]) -> list[Value]:
         """With `a, b... = terms(value)`, the weighted sums of `a * b` for each `b`."""
@@ -133,19 +82,19 @@ class Group:
     def spanning(self) -> tuple[Value, Value]:
         """The scale and offset with which the levels just span the values."""
         k, format, ladder = self.k, self.format, self.format.code.ladder
-        if _may_mirror(format):
-            return self.values.extreme() / _far_end(format.code), self.zero
+        if may_mirror(format):
+            return self.values.extreme() / far_end(format.code), self.zero
         low, high = self.values.bounds()
         if not format.offset:
             ends = [x / level for x, level in [(low, ladder[0]), (high, ladder[-1])] if level]
             return k.max(k.max(ends[0], ends[-1]), 0), self.zero
-        low = k.min(low, 0) if format.group_offset else low  # these offsets have one sign
+        low = k.where(self._allows(low), low, 0) if format.group_offset else low
         scale = (high - low) / (ladder[-1] - ladder[0])
         return scale, low - scale * ladder[0]
 
     def ideal(self, effort: int) -> Sequence[Value]:
         """The best scale and offset, were they stored exactly."""
-        k, format, table = self.k, self.format, candidates(self.format, effort)
+        k, format, table = self.k, self.format, candidates(self.format, self._depth(effort))
         scale, offset = self.spanning()
         if not len(table):
             return scale, offset
@@ -160,9 +109,10 @@ class Group:
             row = k.table(table.reshape(-1)) + 2 * k.min(i, len(table) - 1)
             factor = k.variable(base * row[0])
             shift = k.variable(k.mad(-offset, factor.value, row[1]))
-            with k.when(i >= len(table)):
-                factor.value = inverse(best.values()[0])
-                shift.value = -best.values()[1] * factor.value
+            if effort == 2:
+                with k.when(i >= len(table)):
+                    factor.value = inverse(best.values()[0])
+                    shift.value = -best.values()[1] * factor.value
             estimate, *line = self._refit(factor.value, shift.value, weight, mean, energy)
             best.offer(self.judge(estimate, *line), *line)
         return best.values()
@@ -185,25 +135,26 @@ class Group:
             residual = level - format.code.snap(level)
             return residual, residual, x, self.zero + 1
 
-        plain, cross, *total = self._sums(2 + shifted, terms)
-        square, drift = plain, self.zero
+        square, cross, *total = self._sums(2 + shifted, terms)
+        drift = self.zero
         if shifted:
             drift = total[0] * (1 / weight)
             square, cross = square - drift * total[0], cross - mean * total[0]
         covariance = factor * energy - cross
-        per_variance = 1 / (factor * (covariance - cross) + square)
+        variance = factor * (covariance - cross) + square
+        per_variance = 1 / variance
         scale, error = covariance * per_variance, (energy * square - cross * cross) * per_variance
         sound = (scale * factor > 0) & (scale * factor < 2) & (per_variance > 0)
         if not shifted:
             return k.where(sound, error, math.inf), scale, self.zero
-        offset = mean - scale * (factor * mean + shift - drift)
-        sound = sound & (offset <= 0) if format.group_offset else sound
-        step = 1 / factor
-        return (
-            k.where(sound, error, plain * step * step),
-            k.where(sound, scale, step),
-            k.where(sound, offset, -shift * step),
-        )
+        middle = factor * mean + shift - drift
+        offset = mean - scale * middle
+        if format.group_offset:  # where its sign is not storable, the best line through zero
+            excess = k.where(self._allows(offset), 0, offset)
+            share = weight * excess / k.mad(weight * middle, middle, variance)
+            error, offset = k.mad(share * excess, variance, error), offset - excess
+            scale = k.mad(share, middle, scale)
+        return k.where(sound, error, math.inf), scale, offset
 
     def level(self, scale: Value, offset: Value) -> Callable[[Value], Value]:
         """The function from a value to its level before rounding."""
@@ -223,7 +174,8 @@ class Group:
         self, stores: Sequence[Store], scale: Value, offset: Value, effort: int
     ) -> list[Value]:
         """The best codes for the scale, and the offset if there is one."""
-        k, table, ladder = self.k, neighbours(self.format, effort), self.format.code.ladder
+        k, ladder = self.k, self.format.code.ladder
+        table = neighbours(self.format, self._depth(effort))
         per_unit = [inverse(store.unit) for store in stores]
 
         def moved(moves: Sequence[Value | None]) -> list[Value]:
@@ -233,7 +185,7 @@ class Group:
                 codes.append(stores[1].number.encode(centred * per_unit[1], moves[1]))
             return codes
 
-        if _is_coarse(self.format):
+        if is_coarse(self.format):
             scale = stores[0].level(_covering(stores[0].number, scale * per_unit[0]))
         if len(table) == 1:
             return moved([None, None])
@@ -264,7 +216,7 @@ def settle_units(batch: Batch, scales: Column, offsets: Column, size: Value) -> 
         level, outer = ideals.extreme() * size, shared or each
         assert outer is not None
         if shared and each:
-            level /= _far_end(each)
+            level /= far_end(each)
             batch.parts[kind][0] = _covering(shared, level)
         batch.require_room(outer, level)
 
@@ -285,15 +237,22 @@ def unit_of_size(magnitude: Value) -> Value:
     return magnitude.k.clip(magnitude.view(I32) & 0x7F800000, 1 << 23, 253 << 23).view(F32)
 
 
+def is_raised(format: Block, block: Column) -> Value | None:
+    """Whether a block's offsets should be positive, where they share a sign."""
+    return block.bounds()[0] > 0 if format.group_offset else None
+
+
 def search(batch: Batch, effort: int) -> None:
     k, format = batch.k, batch.format
     size = unit_of_size(batch.values.magnitude())
     per_size = 1 / size
     transform(batch.values, lambda x: x * per_size, batch.values)
 
+    raised = is_raised(format, batch.values)
+
     def group(number: Index) -> Group:
         weights = batch.weights and batch.weights.part(number, format.group)
-        return Group(format, batch.values.part(number, format.group), weights)
+        return Group(format, batch.values.part(number, format.group), weights, raised)
 
     scales, offsets = batch.column(batch.groups), batch.column(batch.groups)
     for number in k.range(batch.groups):

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ..dtypes import Affine, Block, DType, Scalar, affine, dtypes
+from ..dtypes import Affine, Block, DType, Scalar, affine, block_format
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT32, SCALARS
 from ..errors import BadFile, BadType, BadValue, MissingFile
@@ -37,13 +37,16 @@ def _describe(dtype: DType) -> Any:
     if isinstance(dtype, Affine):
         options = {n: getattr(dtype, n) for n in ("axis", "group", "symmetric", "rounding")}
         return {"affine": dtype.storage.name, **options}
-    assert dtype in dtypes()
+    if isinstance(dtype, Block) and dtype.recipe:
+        return {"block_format": dtype.name, **dict(dtype.recipe)}
     return dtype.name
 
 
 def _described(description: Any) -> DType:
     if isinstance(description, dict):
         options = dict(description)
+        if "block_format" in options:
+            return block_format(options.pop("block_format"), **options)
         return affine(options.pop("affine"), **options)
     return as_dtype(description)
 

@@ -110,6 +110,9 @@ class Builder(ABC):
     def when(self, condition: Value) -> AbstractContextManager[None]:
         """Run the body of the `with` only if a one-lane condition holds."""
 
+    def prefetch(self, pointer: Pointer) -> None:  # noqa: B027
+        """Hint that memory will be read soon. The address need not be valid."""
+
     def gather(self, pointer: Pointer, index: Value, count: Value | None) -> Value:
         lanes = range(index.lanes)
         counts = [None if count is None else count - lane for lane in lanes]

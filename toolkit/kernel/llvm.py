@@ -254,6 +254,9 @@ class LLVMBuilder(Builder):
         text = f"getelementptr {spell(pointer.type)}, {operand(pointer)}, {operand(index)}"
         return replace(pointer, ref=self.emit(text).ref)
 
+    def prefetch(self, pointer: Pointer) -> None:
+        self.intrinsic("prefetch.p0", None, pointer, "i32 0", "i32 3", "i32 1")
+
     def _mask(self, lanes: int, count: Value) -> Value:
         return self.iota(lanes) < self.clip(count, 0, lanes).cast(I32)
 

@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from ...errors import DeviceError
 from ...kernel import U8
+from .. import host
 from . import runtime
 
 _MOST_IDLE_BYTES = 256 << 20
@@ -53,7 +54,7 @@ def upload(device: str, array: np.ndarray) -> cl.Buffer:
 
 def download(device: str, buffer: cl.Buffer, start: int, stop: int) -> np.ndarray:
     """A range of a buffer's bytes."""
-    raw = np.empty(stop - start, U8)
+    raw = host.allocate(device, stop - start)
     if raw.size:
         _copy(device, raw, buffer, src_offset=start)
     return raw

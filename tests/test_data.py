@@ -48,7 +48,7 @@ def test_shape_lists_are_plain_csv(model, shape):
     assert all(len(s) == 4 and min(s) > 0 for s in shapes)
 
 
-@pytest.mark.parametrize("system, count", [("ggml", 26), ("tosa", 135), ("armnn", 165)])
+@pytest.mark.parametrize("system, count", [("ggml", 26), ("tosa", 195), ("armnn", 165)])
 def test_no_recorded_case_is_missing(system, count):
     assert len(cases(system)) == count
 

@@ -11,6 +11,25 @@ from golden import FOLDER, NPY_FILES, NPY_VALUES, SEED, Case, write
 from golden.tosa_model import PRODUCER, TYPES, dtype, run, run_to_npy
 
 BITS = {"int4": 4, "int8": 8, "int16": 16, "int32": 32, "int48": 48}
+NARROW_FLOATS = {
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4m3": ml_dtypes.float8_e4m3fn,
+    "fp8e5m2": ml_dtypes.float8_e5m2,
+}
+# The types of the input, the weight, the accumulator and the output.
+CONVOLUTIONS = [
+    "int8 int8 int32 int32",
+    "int16 int8 int48 int48",
+    "int8 int4 int32 int32",
+    "fp32 fp32 fp32 fp32",
+]
+NARROW_CONVOLUTIONS = [
+    "fp16 fp16 fp32 fp16",
+    "bf16 bf16 fp32 bf16",
+    "fp8e4m3 fp8e4m3 fp16 fp16",
+    "fp8e5m2 fp8e5m2 fp16 fp16",
+]
 
 
 class Maker:
@@ -27,6 +46,9 @@ class Maker:
         """Random values; about one integer in eight is an end of the range."""
         if kind == "fp32":
             return kind, self.rng.standard_normal(shape).astype("f4")
+        if kind in NARROW_FLOATS:
+            values = self.rng.standard_normal(shape).astype(NARROW_FLOATS[kind])
+            return kind, values.view(TYPES[kind][0])
         half = 1 << ((bits or BITS[kind]) - 1)
         x = self.rng.integers(-half, half, shape)
         x = np.where(self.rng.random(shape) < 0.125, self.rng.choice([-half, half - 1], shape), x)
@@ -79,13 +101,8 @@ class Maker:
             },
         )
 
-    def convolutions(self):
-        for x, w, acc in [
-            ("int8", "int8", "int32"),
-            ("int16", "int8", "int48"),
-            ("int8", "int4", "int32"),
-            ("fp32",) * 3,
-        ]:
+    def convolutions(self, types):
+        for x, w, acc, out in map(str.split, types):
             for form in ["conv2d", "conv3d", "m1", "m2", "transpose"]:
                 for variant in range(4 if x == w == "int8" else 3):
                     n, c, oc = (
@@ -122,7 +139,7 @@ class Maker:
                         "input": self.values(x, [n, *size, c]),
                         "weight": self.values(w, w_shape),
                         "bias": self.values(
-                            acc, [1 if variant == 3 else oc], 40 if acc == "int48" else 18
+                            out, [1 if variant == 3 else oc], 40 if acc == "int48" else 18
                         ),
                         "input_zp": self.zero_point(x),
                         "weight_zp": self.zero_point(w),
@@ -133,7 +150,7 @@ class Maker:
                         (name, *attrs.values(), False, dtype(acc)),
                         {**attrs, "acc_type": acc},
                         inputs,
-                        acc,
+                        out,
                         [n, *o, oc],
                     )
 
@@ -284,22 +301,19 @@ class Maker:
             )
 
     def casts(self):
-        floats = {
-            "fp16": np.float16,
-            "bf16": ml_dtypes.bfloat16,
-            "fp8e4m3": ml_dtypes.float8_e4m3fn,
-            "fp8e5m2": ml_dtypes.float8_e5m2,
-        }
-        for kind in [*floats, "int8", "int16", "int32"]:
-            if kind in floats:
-                largest = int(np.array(ml_dtypes.finfo(floats[kind]).max).view(TYPES[kind][0]))
+
+        for kind in [*NARROW_FLOATS, "int8", "int16", "int32"]:
+            if kind in NARROW_FLOATS:
+                largest = int(
+                    np.array(ml_dtypes.finfo(NARROW_FLOATS[kind]).max).view(TYPES[kind][0])
+                )
                 codes = (
                     np.arange(largest)
                     if largest < 256
                     else np.r_[0:4, self.rng.integers(0, largest, 100), largest - 1]
                 )
                 lo, hi = (
-                    c.astype(TYPES[kind][0]).view(floats[kind]).astype("f8")
+                    c.astype(TYPES[kind][0]).view(NARROW_FLOATS[kind]).astype("f8")
                     for c in (codes, codes + 1)
                 )
                 overflow_tie = hi[-1] + (hi[-1] - lo[-1]) / 2
@@ -326,7 +340,7 @@ class Maker:
                 np.inf,
             ].astype("f4")
             x = np.r_[
-                x, -x, np.full(int(kind in floats), np.nan, "f4")
+                x, -x, np.full(int(kind in NARROW_FLOATS), np.nan, "f4")
             ]  # NaN to integer is undefined
             self.case(f"fp32_{kind}", "CAST", ("Cast",), {}, {"input": ("fp32", x)}, kind, x.shape)
         for kind in ["fp8e4m3", "fp8e5m2"]:
@@ -352,10 +366,11 @@ class Maker:
 
 if __name__ == "__main__":
     maker = Maker()
-    maker.convolutions()
+    maker.convolutions(CONVOLUTIONS)
     maker.matmuls()
     maker.rescales()
     maker.elementwise()
     maker.casts()
     maker.npy_samples()
+    maker.convolutions(NARROW_CONVOLUTIONS)
     write(FOLDER / "tosa.npz", maker.cases)

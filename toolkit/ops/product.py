@@ -86,7 +86,7 @@ def _prepare(
     if out is not None and out.shape != shape:
         raise BadValue(f"out has shape {out.shape}; the result has {shape}")
     bias = None if bias is None else arrange(_stretched(bias, shape))
-    typing = resolve(a, b, bias and bias.dtype, options, window is not None)
+    typing = resolve(a, b, None if bias is None else bias.dtype, options, window is not None)
     place = contiguous(dtype if typing.written == options.dtype else typing.written, shape, device)
     may_fail = typing.epilogue.checked or typing.may_wrap  # and then `out` stays as it was
     in_place = apart and not may_fail and out is not None and out.is_contiguous

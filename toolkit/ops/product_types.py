@@ -11,7 +11,7 @@ from ..backends.product import Epilogue
 from ..dtypes import Affine, Block, DType, Scalar
 from ..dtypes.scalar import BFLOAT16, FLOAT32, FLOAT64, SCALARS
 from ..errors import BadType, BadValue
-from ..kernel import F32, F64, I32, I64
+from ..kernel import F32, F64, I32, I64, Type
 from ..layout import Layout
 
 PRECISIONS = {"highest": 3e-6, "high": 5e-5, "fast": 8e-3}  # bounds on the relative error
@@ -96,7 +96,7 @@ def resolve(a: Layout, b: Layout, bias: DType | None, options: Options, windowed
             )
         if not (float(alpha).is_integer() and float(beta).is_integer()):
             raise BadValue("integer results need whole alpha and beta; or ask for a float dtype")
-    sums = I32 if bound < 2**31 else I64
+    sums: Type = I32 if bound < 2**31 else I64
     if raw:
         total = abs(alpha) * bound + (0 if bias is None else abs(beta) * _reach(bias))
         whole = storage(out)

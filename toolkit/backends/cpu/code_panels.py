@@ -8,6 +8,7 @@ four apart, so a shift and a mask give each lane four neighbours: a quad, ready 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -105,7 +106,7 @@ class CodePanel(Panel):
             bits = word.load(0, self.lanes)
             bits = bits >> shift - low if shift >= low else bits << low - shift
             planes.append(bits & (2**width - 1 << low) * 0x01010101)
-        return functools.reduce(Value.__or__, planes)
+        return functools.reduce(operator.or_, planes)
 
     def scales(self, panel: Pointer, at: Value, group: int) -> tuple[Value, Value | None]:
         found: dict[bool, Value] = {}

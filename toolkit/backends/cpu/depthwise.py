@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ... import plans
 from ...errors import BadConfig
-from ...kernel import F32, Index, Pointer, Type, Value
+from ...kernel import F32, Pointer, Type, Value
 from ...kernel.llvm import LLVMBuilder
 from .. import depthwise
 from ..access import Run
@@ -43,7 +43,7 @@ class _Band:
             weights = depthwise.weights(operands, tap, columns)
             self.filters.store(tap * design.channels, weights.cast(design.type))
 
-    def line(self, row: Index) -> Pointer:
+    def line(self, row: Value) -> Pointer:
         return workspace.area(self.k, "ring", row % self.k.parameter("reach")).view(
             self.design.type
         )

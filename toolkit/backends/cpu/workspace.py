@@ -45,7 +45,8 @@ def odd_lines(nbytes: Any) -> int:
 
 def scalars(areas: Mapping[str, tuple[int, int]]) -> dict[str, int]:
     """The launch parameters for areas of so many items of so many bytes. One item serves all."""
-    values, end = {}, 0
+    values: dict[str, int] = {}
+    end = 0
     for name, (count, stride) in areas.items():
         values |= {f"{name}_start": end, f"{name}_stride": stride if count > 1 else 0}
         end += round_up(count * stride, 64)

@@ -41,15 +41,29 @@ class Guards:
         return True
 
 
-def multiply(k, types, sums, a, b):
-    """`mma.sync` by the PTX manual's fragment layouts, through local memory."""
+def _publish(k, words):
+    """Show six words or fewer to the warp. Returns where the warp's words are, and our lane."""
     if not hasattr(k, "exchange"):
         k.exchange = k.array(U32, 6 * k.group[0] * k.group[1], "local")
     me = k.work_item("local_id", 0) + k.work_item("local_id", 1) * k.group[0]
-    for i, word in enumerate([*a, *b]):
+    for i, word in enumerate(words):
         k.exchange[6 * me + i] = word
     k.barrier()
-    warp, lane = k.exchange + me // 32 * (6 * 32), me % 32
+    return k.exchange + me // 32 * (6 * 32), me % 32
+
+
+def load(row):
+    """`ldmatrix`, as the PTX manual describes it."""
+    k = row.k
+    warp, lane = _publish(k, [k.load(row.view(U32) + i, 1, None) for i in range(4)])
+    words = [warp[6 * (8 * square + lane // 4) + lane % 4] for square in range(4)]
+    k.barrier()
+    return words
+
+
+def multiply(k, types, sums, a, b):
+    """`mma.sync`, by the PTX manual's fragment layouts."""
+    warp, lane = _publish(k, [*a, *b])
     left, right = (SCALARS[_FACTORS[name]] for name in types.split("."))
     for step in k.range(8):
         member, half = step % 4, step // 4

@@ -47,8 +47,8 @@ def gpu(on, monkeypatch):
 def tensor(on, gpu, monkeypatch):
     if not on.has_tensor_cores:
         monkeypatch.setattr(on, "has_tensor_cores", True)
-        monkeypatch.setattr(tensor_cores, "multiply", opencl_doubles.multiply)
-        monkeypatch.setattr(tensor_cores, "copy", opencl_doubles.copy)
+        for name in ("copy", "load", "multiply"):
+            monkeypatch.setattr(tensor_cores, name, getattr(opencl_doubles, name))
         monkeypatch.setattr(tensor_cores, "close_copies", lambda *_: None)
         monkeypatch.setattr(tensor_cores, "await_copies", lambda *_: None)
 

@@ -32,10 +32,10 @@ def ours(d):
 
 @side("clblast")
 def clblast(d):
-    from benchmarks.peers.clblast import CONFIGS, Gemm
+    from benchmarks.peers.clblast import Gemm
 
     gemm = Gemm(pocl()[0], d.x, np.ascontiguousarray(repeat_rows(d.w, d.n).T))
-    for number, config in enumerate(CONFIGS):
+    for number, config in enumerate(gemm.configs):
         yield Variant(f"CLBlast config {number}", partial(gemm.run, config), gemm.take_product)
 
 

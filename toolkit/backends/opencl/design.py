@@ -82,9 +82,7 @@ def _raw(product: Product, config: plans.Config) -> Reading:
     """A block format's own words, with those of a work-group's rows side by side."""
     dtype, n0 = product.b.dtype, config["n0"]
     if config["k0"] != dtype.block_size:
-        raise BadConfig(
-            f"with reshape_rhs=1, k0 is the size of a {dtype} block: {dtype.block_size}"
-        )
+        raise BadConfig(f"with reshape_rhs=1, k0 is {dtype}'s block size, {dtype.block_size}")
     size = math.gcd(dtype.block_bytes, 4)
     blocking = Blocking(n0 * config["lws_x"], 1, 1, False, False)
     width = vector_width(n0, staged.VECTOR_BYTES // size)

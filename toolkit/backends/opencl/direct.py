@@ -2,35 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
 from ...dtypes import Block
-from ...dtypes.scalar import FLOAT32
 from ...kernel import Value
 from ...kernel.opencl import OpenCLBuilder
 from ..access import Run
-from .matrices import Reading, Reshaped, matrix
+from .blocks import DECODED, decoder
+from .matrices import Reshaped, matrix
 from .split import Share
 from .tile import Design, Spread, Tile
-
-_DECODED = Reading(FLOAT32, True, 4)
-
-
-def _decoder(
-    words: Reshaped, dtype: Block, row: Value, step: Value, rows: int
-) -> Callable[[int, int], Value]:
-    """Take a block of each row into registers, where decoding finds its fields for free."""
-    k, (held, _, width, *_) = words.k, words.reading
-    length = dtype.block_bytes // held.word.itemsize
-    read = functools.cache(
-        words.patch(k.min(row, (words.rows - 1) // rows * rows), step * length, False)
-    )
-    blocks = [k.array(held.word, length) for _ in range(rows)]
-    for j in range(length):
-        for i, block in enumerate(blocks):
-            block[j] = read(i - i % width, j)[i % width]
-    return lambda i, j: dtype.load(blocks[i], j, _DECODED.width)
 
 
 def _sum(operands: Share, design: Design, m: Value, n: Value, part: Value, parts: int) -> Tile:
@@ -46,7 +25,7 @@ def _sum(operands: Share, design: Design, m: Value, n: Value, part: Value, parts
         left, dtype = tile.patch(a.patch(m, step * k0, masked), design.a), operands.b.dtype
         if design.b.raw:
             assert isinstance(b, Reshaped) and isinstance(dtype, Block)
-            tile.add(left, tile.patch(_decoder(b, dtype, n, step, design.n0), _DECODED))
+            tile.add(left, tile.patch(decoder(b, dtype, n, step, design.n0), DECODED))
         else:
             tile.add(left, tile.patch(b.patch(n, step * k0, masked), design.b))
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...kernel import U32, Value
+from ...kernel import U32, Pointer, Value
 from ...kernel.opencl import OpenCLBuilder
 from . import tensor_cores
 from .matrices import Aligned, InPlace, Reading, Reshaped, matrix, vector_width
@@ -23,6 +23,7 @@ class Shelf(NamedTuple):
     rows: int
     depth: int
     deep: int
+    apart: int  # of the rows that tensor cores read together
 
     @property
     def pitch(self) -> int:
@@ -34,14 +35,17 @@ class Shelf(NamedTuple):
         return self.pitch * self.depth // self.deep
 
     def position(self, row: Value, column: Value | int) -> Value:
-        return row * self.deep + (column // self.deep * self.pitch + column % self.deep)
+        within = column % self.deep
+        if self.deep > 1:  # those rows swap their quarters, to lie in different banks
+            within ^= row // self.apart % 4 * (self.deep // 4)
+        return row * self.deep + column // self.deep * self.pitch + within
 
 
 def shelves(design: Design) -> tuple[Shelf, Shelf]:
     assert design.group is not None
     deep = tensor_cores.SLICE_BYTES // design.a.held.word.itemsize if design.tensor else 1
     rows = design.m0 * design.group[1], design.n0 * design.group[0]
-    return Shelf(rows[0], design.k0, deep), Shelf(rows[1], design.k0, deep)
+    return Shelf(rows[0], design.k0, deep, 2), Shelf(rows[1], design.k0, deep, 8)
 
 
 class _Stage:
@@ -96,21 +100,29 @@ class _Stage:
     def shelve(self, slot: Value) -> None:
         shelf, along_k = self.shelf, self.source.reading.along_k
         adjacent = along_k == (shelf.deep > 1)
-        apart = 1 if adjacent else shelf.pitch if along_k else shelf.deep
 
         def move(i: int, row: Value, column: Value) -> None:
             words = self.registers[i].value.view(self.memory.type)
             run = min(words.lanes, 4) if shelf.deep == 1 else words.lanes
             run = min(run, VECTOR_BYTES // words.type.itemsize) if adjacent else 1
-            corner = self.at(slot) + shelf.position(row, column)
             for lane in range(0, words.lanes, run):
-                corner.store(lane * apart, words[lane : lane + run])
+                at = (row, column + lane) if along_k else (row + lane, column)
+                self.at(slot).store(shelf.position(*at), words[lane : lane + run])
 
         if not self.direct:
             self._each(move)
 
     def at(self, slot: Value) -> Aligned:
         return Aligned.of(self.memory + slot * self.shelf.size)
+
+    def place(self, slot: Value, first: Value) -> tensor_cores.Place:
+        shelf, memory = self.shelf, self.at(slot) + first * self.shelf.deep
+
+        def find(row: Value, column: Value) -> Callable[[int, int], Pointer]:
+            corner = memory + shelf.position(row, column)
+            return lambda i, j: corner + (i * shelf.deep + j // shelf.deep * shelf.pitch)
+
+        return find
 
     def reader(self, slot: Value, mine: Spread) -> Callable[[int, int], Value]:
         memory = self.at(slot)
@@ -177,8 +189,7 @@ def gemm_staged(k: OpenCLBuilder, design: Design) -> None:
         slot = full.value
         fetch(turn + lead, empty.value)
         if tensor:
-            corners = (s.at(slot) + at * s.shelf.deep for s, at in ((a, top), (b, left)))
-            tensor_cores.add(tile, *corners, pitches=(a.shelf.pitch, b.shelf.pitch), lane=lane)
+            tensor_cores.add(tile, a.place(slot, top), b.place(slot, left), lane)
         else:
             tile.add(
                 tile.patch(a.reader(slot, rows), Reading(design.a.held, False, row_run)),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from ...dtypes import Affine, Block, DType, Scalar
 from ...dtypes.scalar import BFLOAT16, FLOAT16
@@ -15,6 +16,7 @@ from .tile import Tile
 WARP = 4, 8  # its members across and down the result
 COLUMN_RUN = 8
 SLICE_BYTES = 64  # of a row, for two instructions
+Place: TypeAlias = Callable[[Value, Value], Callable[[int, int], Pointer]]
 
 
 class _Pair(Scalar):
@@ -66,13 +68,17 @@ def multiply(
     k.statement(f'__asm__ volatile("{instruction} {registers};" : {outputs} : {inputs});')
 
 
+def _local(pointer: Pointer) -> str:
+    return f'"r"((uint)(size_t){pointer.ref})'
+
+
 def copy(target: Pointer, source: Pointer, count: Value | None, lanes: int) -> None:
     """Start to copy a vector from global to local memory; words past `count` become zero."""
     k, size = target.k, target.type.itemsize
     assert isinstance(k, OpenCLBuilder)
     nbytes = k.constant(lanes * size, I32) if count is None else (count * size).cast(I32)
     instruction = f"cp.async.{'cg' if lanes * size == 16 else 'ca'}.shared.global"
-    operands = f'"r"((uint)(size_t){target.ref}), "l"((ulong){source.ref}), "r"({nbytes.ref})'
+    operands = f'{_local(target)}, "l"((ulong){source.ref}), "r"({nbytes.ref})'
     text = f"{instruction} [%0], [%1], {lanes * size}{'' if count is None else ', %2'};"
     k.statement(f'__asm__ volatile("{text}" :: {operands} : "memory");')
 
@@ -87,38 +93,50 @@ def await_copies(k: OpenCLBuilder, but: int) -> None:
     k.statement(f'__asm__ volatile("cp.async.wait_group {but};" ::: "memory");')
 
 
-def _halves(words: Value) -> Value:
-    """Four pairs as two words of the larger halves, then two of the lesser."""
-    return words.view(U16).shuffle([0, 2, 4, 6, 1, 3, 5, 7]).view(U32)
+def load(row: Pointer) -> list[Value]:
+    """A warp reads four squares of 8 rows by 16 bytes; each member names a row, and gets 4 words.
 
-
-def add(tile: Tile, a: Pointer, b: Pointer, pitches: tuple[int, int], lane: Value) -> None:
-    """Add a step's products, from the shelves' first rows for this warp.
-
-    A sum does not care for the order of its terms, so each member takes 16 adjacent bytes of a
-    row. The right side's rows are dealt so that each member ends up with adjacent columns.
+    From each square, member `i` gets word `i % 4` of row `i // 4`.
     """
-    design, deep = tile.design, SLICE_BYTES // a.type.itemsize
+    k = row.k
+    assert isinstance(k, OpenCLBuilder)
+    words = [k.emit("0", U32) for _ in range(4)]
+    outputs = ", ".join(f'"=r"({word.ref})' for word in words)
+    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+    k.statement(f'__asm__ volatile("{text}" : {outputs} : {_local(row)} : "memory");')
+    return words
+
+
+def _halves(words: Sequence[Value]) -> list[Value]:
+    """Four pairs as two words of the larger halves, then two of the lesser."""
+    halves = words[0].k.join(words).view(U16).shuffle([0, 2, 4, 6, 1, 3, 5, 7]).view(U32)
+    return [halves[i] for i in range(4)]
+
+
+def add(tile: Tile, a: Place, b: Place, lane: Value) -> None:
+    """Add a step's products. `a` and `b` find a term of this warp's rows in local memory.
+
+    The right side's rows are dealt so that each member ends up with adjacent columns.
+    """
+    design, quarter = tile.design, 16 // tile.design.a.held.word.itemsize
     types = ".".join(_NAMES[side.held.name] for side in (design.a, design.b))
     paired = design.a.held is PAIR
     meetings = [(2, 0), (0, 2), (0, 0)] if paired else [(0, 0), (2, 2)]  # of each side's words
-    line, quarter = lane // 4, lane % 4 * (deep // 4)
-    a, b = a + line * deep + quarter, b + (line // 2 * COLUMN_RUN + line % 2) * deep + quarter
-
-    def words(shelf: Pointer, at: int) -> Value:
-        loaded = shelf.load(at, deep // 4).view(U32)
-        return _halves(loaded) if paired else loaded
-
+    a_rows = [a(lane % 16, (lane // 16 + on) * quarter) for on in (0, 2)]
+    b_row = b(lane % 8 // 2 * COLUMN_RUN + lane % 2, lane // 8 * quarter)
     sums = {place: [pair.value[0], pair.value[1]] for place, pair in tile.sums.items()}
-    for slice in range(design.k0 // deep):
-        rows = [words(a, slice * pitches[0] + 8 * i * deep) for i in range(design.m0)]
+    for depth in range(0, design.k0, 4 * quarter):
+        rows = []
+        for i in range(0, design.m0, 2):
+            words = [word for row in a_rows for word in load(row(8 * i, depth))]
+            rows += [_halves(each) if paired else each for each in (words[::2], words[1::2])]
         for j in range(0, design.n0, 2):
-            row = j // COLUMN_RUN * COLUMN_RUN * WARP[0] + j % COLUMN_RUN
-            column = words(b, slice * pitches[1] + row * deep)
+            column = load(b_row(j // COLUMN_RUN * COLUMN_RUN * WARP[0] + j % COLUMN_RUN, depth))
+            column = _halves(column) if paired else column
             for ours, theirs in meetings:
                 for i in range(0, design.m0, 2):
                     left = [rows[i + below][ours + on] for on in (0, 1) for below in (0, 1)]
-                    right = column[theirs], column[theirs + 1]
+                    right = column[theirs : theirs + 2]
                     multiply(tile.k, types, sums[i, j] + sums[i + 1, j], left, right)
     for place, pair in tile.sums.items():
         pair.value = tile.k.join(sums[place])

@@ -1,17 +1,21 @@
 """Write the model study's default text: SmolLM2 continues openings of many kinds.
 
-Needs torch and transformers. Legal text and software manuals are left out, so that the benchmarks
-can judge on them.
+Legal text and software manuals are left out, so that the benchmarks can judge on them.
 """
 
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import toolkit as tk
+from toolkit.models import checkpoint, layers
+from toolkit.models.llama import Llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET = Path(__file__).parents[1] / "toolkit/models/calibration.txt"
-NEW_TOKENS = 310
+TOKENS, CHOICES = 330, 200  # in a passage; to sample each from
 OPENINGS = [
     "The river burst its banks on Tuesday night, officials said, closing 14 roads and",
     "Shares fell 3.2% after the central bank raised interest rates for the third time. Analysts",
@@ -66,28 +70,50 @@ QUESTIONS = [
     "Compare trains and planes in a short list.",
     "Tell me a story about a robot gardener.",
 ]
+CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+
+
+class Memory:
+    """One block's attention for one new token of each passage."""
+
+    def __init__(self, llama, passages):
+        self.llama, self.seen = llama, 0
+        self.shape = passages, llama.shared_heads, -1, llama.head_size
+        self.keys, self.values = np.zeros((2, *self.shape[:2], TOKENS, llama.head_size), "f4")
+
+    def __call__(self, q, k, v):
+        turns = np.exp(1j * self.seen * self.llama.frequencies).astype("c8")
+        q, k = ((x.reshape(self.shape).view("c8") * turns).view("f4") for x in (q, k))
+        self.keys[:, :, self.seen, None], self.values[:, :, self.seen, None] = k, v.reshape(k.shape)
+        self.seen += 1
+        weights = layers.softmax(q @ self.keys[:, :, : self.seen].mT * self.llama.head_size**-0.5)
+        return (weights @ self.values[:, :, : self.seen]).reshape(len(q), -1)
+
+
+def continued(llama, passages, rng):
+    llama.weight = {name: llama.file[name] for name in llama.matrices}.get
+    memories = [Memory(llama, len(passages)) for _ in range(llama.depth)]
+    special = llama.file.metadata["tokenizer.ggml.token_type"] != 1
+    for step in range(TOKENS - 1):
+        x = llama.embed(np.array([passage[step] for passage in passages]))
+        for layer, memory in enumerate(memories):
+            x = llama.block(layer, x, llama.project, memory)
+        [logits] = llama.project([llama.head], llama.norm(x), None)
+        for passage, row in zip(passages, np.where(special, -np.inf, logits), strict=True):
+            if len(passage) == step + 1:
+                row[passage] -= 0.5  # discourages loops
+                top = np.argpartition(row, -CHOICES)[-CHOICES:]
+                passage.append(int(top[np.argmax(row[top] + rng.gumbel(size=CHOICES))]))
+    return passages
+
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    chats = [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": question}], tokenize=False, add_generation_prompt=True
-        )
-        for question in QUESTIONS
-    ]
-    prompts = OPENINGS + chats
-    inputs = tokenizer(prompts, return_tensors="pt", padding=True)
-    rows = model.generate(
-        **inputs,
-        do_sample=True,
-        top_k=200,
-        repetition_penalty=1.05,
-        min_new_tokens=NEW_TOKENS,
-        max_new_tokens=NEW_TOKENS,
-    )
-    endings = tokenizer.batch_decode(rows[:, -NEW_TOKENS:], skip_special_tokens=True)
-    closings = [""] * len(OPENINGS) + [tokenizer.eos_token] * len(chats)
-    passages = map("".join, zip(prompts, endings, closings, strict=True))
-    TARGET.write_text("\n\n".join(passages) + "\n", encoding="utf-8")
+    path, rng = checkpoint.download(MODEL), np.random.default_rng(0)
+    llama = Llama(checkpoint.as_gguf(tk.load(path), path.parent, MODEL))
+    prompts = OPENINGS + [CHAT.format(question) for question in QUESTIONS]
+    passages = continued(llama, [llama.encode(prompt) for prompt in prompts], rng)
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    texts = [tokenizer.decode(passage, skip_special_tokens=False) for passage in passages]
+    texts[len(OPENINGS) :] = [text + "<|im_end|>" for text in texts[len(OPENINGS) :]]
+    TARGET.write_text("\n\n".join(rng.permutation(texts)) + "\n", encoding="utf-8")

@@ -52,19 +52,22 @@ def install_packages():
     pip("install", "--quiet", *PACKAGES, next(WHEELS.glob(pattern)))
 
 
-def install_clblast():
-    if clblast_library():
-        return
+def llama_program(name):
+    return shutil.which(name, path=PEERS / "llama/bin") or shutil.which(name)
+
+
+def from_conda_forge(folder, package, need):
     conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
     if not conda:
-        print("The OpenCL row needs CLBlast. Install it with your system's package manager.")
+        print(f"{need}. Install it with your system's package manager.")
         return
     channel = ["--override-channels", "--channel", "conda-forge"]
-    subprocess.run(
-        [conda, "create", "-qy", "-p", PEERS / "clblast", *channel, "clblast"], check=True
-    )
+    subprocess.run([conda, "create", "-qy", "-p", PEERS / folder, *channel, package], check=True)
 
 
 if __name__ == "__main__":
     install_packages()
-    install_clblast()
+    if not clblast_library():
+        from_conda_forge("clblast", "clblast", "The OpenCL row needs CLBlast")
+    if not llama_program("llama-perplexity"):
+        from_conda_forge("llama", "llama.cpp=*=cpu*", "The model study's rows need llama.cpp")

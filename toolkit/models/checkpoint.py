@@ -31,10 +31,10 @@ _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)\.(\w+)")
 
 def download(name: str) -> Path:
     """Fetch a model's safetensors files and settings, and return its file or index of shards."""
-    hub = require("huggingface_hub")
+    hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
 
     def fetch(file: str) -> Path | None:
-        with contextlib.suppress(hub.errors.EntryNotFoundError):
+        with contextlib.suppress(errors.EntryNotFoundError):
             return Path(hub.hf_hub_download(name, file))
         return None
 

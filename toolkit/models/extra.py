@@ -1,12 +1,15 @@
-"""The libraries that only the model study needs."""
+"""The libraries that only the model study needs, and its checks of arguments."""
 
 from __future__ import annotations
 
+import fnmatch
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any, TypeVar
 
-from ..errors import MissingPackage
+from ..errors import BadValue, MissingPackage
+from ..files.mapping import unknown
 
 Item = TypeVar("Item")
 
@@ -26,3 +29,16 @@ def progress(items: Iterable[Item], label: str, total: int | None = None) -> Ite
     from tqdm.auto import tqdm
 
     return tqdm(items, label, total, leave=False, disable=None)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise BadValue(f"{name} is a whole number, {least} or more; got {value!r}")
+    return int(value)
+
+
+def matching(pattern: Any, names: Sequence[str]) -> list[str]:
+    """The names that a pattern matches as a whole, with `*`, `?` and `[0-3]` as in a shell."""
+    if not (found := [name for name in names if fnmatch.fnmatchcase(name, str(pattern))]):
+        raise unknown(pattern, dict.fromkeys(names))
+    return found

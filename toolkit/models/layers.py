@@ -13,10 +13,10 @@ _QUERIES = 128  # at a time: their scores stay in cache, and later keys are skip
 
 
 def product(a: Any, b: Any, precision: str = "highest", **options: Any) -> np.ndarray:
-    return matmul(a, b, precision=precision, dtype="float32", **options).numpy()
+    return np.asarray(matmul(a, b, precision=precision, dtype="float32", **options))
 
 
-def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("...i,...i->...", a, b)[..., None]
 
 
@@ -26,7 +26,7 @@ def _scaled(x: Any, by_row: Any, by_column: Any) -> Any:
 
 
 def _inverse_rms(x: np.ndarray, epsilon: float) -> np.ndarray:
-    return (_dots(x, x) / x.shape[-1] + epsilon) ** -0.5
+    return (dots(x, x) / x.shape[-1] + epsilon) ** -0.5
 
 
 def norm(x: np.ndarray, gain: np.ndarray, epsilon: float) -> np.ndarray:
@@ -36,7 +36,7 @@ def norm(x: np.ndarray, gain: np.ndarray, epsilon: float) -> np.ndarray:
 def norm_gradient(x: np.ndarray, gain: np.ndarray, epsilon: float, dy: np.ndarray) -> np.ndarray:
     scale = _inverse_rms(x, epsilon)
     dx = _scaled(dy, scale, gain).numpy()
-    return dx - x * (_dots(dx, x) * scale**2 / x.shape[-1])
+    return dx - x * (dots(dx, x) * scale**2 / x.shape[-1])
 
 
 @elementwise
@@ -51,13 +51,13 @@ def swiglu_gate_gradient(gate: Any, up: Any, dy: Any) -> Any:
 
 
 @elementwise
-def _exp_below(x: Any, top: Any) -> Any:
+def exp_below(x: Any, top: Any) -> Any:
     return exp(x - top)
 
 
 def softmax(x: np.ndarray) -> np.ndarray:
     result = np.empty_like(x)
-    _exp_below(x, x.max(-1, keepdims=True), out=result)
+    exp_below(x, x.max(-1, keepdims=True), out=result)
     result *= 1 / result.sum(-1, keepdims=True)
     return result
 
@@ -124,7 +124,7 @@ class Attention:
             dq, dk, dv = (np.zeros(x.shape, np.float32) for x in (queries, keys, values))
             for rows, seen, p in self._weights(queries, keys):
                 dp = product(d_mixed[:, rows], values[:, :seen].mT)
-                d_scores = _softmax_gradient(p, dp, _dots(p, dp)).numpy()
+                d_scores = _softmax_gradient(p, dp, dots(p, dp)).numpy()
                 dq[:, rows] = product(d_scores, keys[:, :seen])
                 dk[:, :seen] += product(d_scores.mT, queries[:, rows])
                 dv[:, :seen] += product(p.mT, d_mixed[:, rows])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..errors import BadFile, BadType, BadValue, FileError, Unsupported
 from ..files.mapping import TensorFile
 from ..layout import Shape
 from . import layers, tokenizer
+from .extra import count
 from .layers import product
 
 EMBEDDING, OUTPUT_NORM, ROPE_DIVISORS = (
@@ -39,8 +41,9 @@ def sites(layer: int) -> list[list[str]]:
 
 
 class Llama:
-    def __init__(self, file: TensorFile) -> None:
-        self.file, metadata = file, file.metadata
+    def __init__(self, file: TensorFile, source: Path | None = None) -> None:
+        self.file, self.source, metadata = file, source, file.metadata
+        self.weight = functools.lru_cache(7)(file.__getitem__)  # one block's, which stay packed
         if (kind := metadata.get("general.architecture")) != "llama":
             raise Unsupported(
                 f"the architecture {kind!r} is not implemented (only 'llama'); .tensors and "
@@ -119,12 +122,20 @@ class Llama:
             raise BadType(f"text is a string or a Path; got {type(text).__name__}")
         return np.array(self.start + self.encode(text), np.int64)
 
+    def sequence(self, text: Any) -> np.ndarray:
+        """Checked ids for one pass, from a text or from ids."""
+        ids = self.tokens(text) if isinstance(text, str | os.PathLike) else np.asarray(text)
+        if ids.ndim == 1 and not 0 < len(ids) <= self.context:
+            raise BadValue(f"the model takes 1 to {self.context} tokens at once; got {len(ids)}")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise BadType(f"give a string, a Path or a list of token ids; got {text!r:.80}")
+        if len(bad := ids[(ids < 0) | (ids >= self.vocabulary)]):
+            raise BadValue(f"token ids run from 0 to {self.vocabulary - 1}; got {bad[0]}")
+        return ids
+
     def chunks(self, text: Any, context: int) -> np.ndarray:
         """Rows of tokens, cut as llama-perplexity cuts them. A short text is one short row."""
-        if not isinstance(context, int) or context < _FEWEST_TOKENS:
-            raise BadValue(
-                f"context is a number of tokens, {_FEWEST_TOKENS} or more; got {context!r}"
-            )
+        context = count("context", context, _FEWEST_TOKENS)
         tokens = self.tokens(text)
         if len(tokens) < _FEWEST_TOKENS:
             raise BadValue(
@@ -149,7 +160,7 @@ class Llama:
         residual: np.ndarray | None,
         precision: str = "highest",
     ) -> list[np.ndarray]:
-        return [product(x, self.file[name].T, precision, bias=residual) for name in names]
+        return [product(x, self.weight(name).T, precision, bias=residual) for name in names]
 
     def embed(self, tokens: np.ndarray, table: Any = None) -> np.ndarray:
         rows = (self.file[EMBEDDING] if table is None else table)[tokens.ravel()]
@@ -164,10 +175,11 @@ class Llama:
     def _attention(self, x: np.ndarray) -> layers.Attention:
         return layers.Attention(x.shape[-2], self.frequencies, self.heads, self.shared_heads)
 
-    def block(self, layer: int, x: np.ndarray, project: Project) -> np.ndarray:
+    def block(self, layer: int, x: np.ndarray, project: Project, attend: Any = None) -> np.ndarray:
         qkv, output, gate_up, down = sites(layer)
         first, second = _names(layer, "attn_norm", "ffn_norm")
-        [x] = project(output, self._attention(x)(*project(qkv, self.norm(x, first), None)), x)
+        attend = attend or self._attention(x)
+        [x] = project(output, attend(*project(qkv, self.norm(x, first), None)), x)
         [x] = project(down, layers.swiglu(*project(gate_up, self.norm(x, second), None)).numpy(), x)
         return x
 
@@ -199,7 +211,7 @@ class Llama:
             visit((names, tape.pop()[0], gradients))
             total = None
             for name, gradient in zip(names, gradients, strict=True):
-                total = product(gradient, self.values(name), precision, bias=total)
+                total = product(gradient, self.weight(name), precision, bias=total)
             assert total is not None
             return total
 
@@ -211,3 +223,9 @@ class Llama:
         dy = dy + self.norm_gradient(middle, through(gate_up, d_gate, d_up), second)
         d_projected = self._attention(x).gradients(*projected, through(output, dy))
         return dy + self.norm_gradient(x, through(qkv, *d_projected), first)
+
+
+def batches(tokens: np.ndarray, size: int = 1024) -> list[slice]:
+    """Runs of whole rows, of about `size` tokens each."""
+    step = max(size // tokens.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(tokens), step)]

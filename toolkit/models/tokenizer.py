@@ -88,7 +88,7 @@ def _splitting(description: Mapping[str, Any]) -> Any:
 
     steps = [description.get(key) for key in ("normalizer", "piece_normalizer", "pre_tokenizer")]
     return relevant(
-        [*steps, *(description["model"].get(k) for k in ("byte_level", "ignore_merges"))]
+        [*steps, *(bool(description["model"].get(k)) for k in ("byte_level", "ignore_merges"))]
     )
 
 

@@ -93,10 +93,18 @@ _LAZY = {
     "OpenCLKernel": "tuning.opencl_kernel",
     "bench": "tuning.timing",
     "compare": "tuning.accuracy",
+    "explore": "ui.explore",
+    "forget_tuning": "tuning.tune",
     "models": "models",
     "parameters": "tuning.timing",
+    "plots": "ui.plots",
+    "read_shapes": "files.shapes",
+    "results": "tuning.exports",
+    "roofline": "tuning.roofline",
     "source": "tuning.timing",
     "sweep": "tuning.sweep",
+    "tune": "tuning.tune",
+    "tune_shapes": "tuning.shapes",
 }
 
 

@@ -17,23 +17,21 @@ import numpy as np
 
 from .. import plans
 from ..backends.cpu import runtime
-from ..dtypes import Affine, DType, Scalar
-from ..dtypes import dtype as as_dtype
+from ..dtypes import Scalar
 from ..errors import BadConfig, BadType, BadValue
-from ..ops.cast import asarray
-from ..ops.product_types import is_float
 from ..ops.quantize import quantize
-from ..ops.storage import as_shape, borrow
+from ..ops.storage import borrow
 from ..tensor import Tensor
 from . import tuned
+from .arguments import converted, reshaped
 from .checks import Expected, rms
+from .machine import host_lock
 from .operands import Operand, is_data
 from .space import Point
 from .subject import Subject, names
 from .timing import main_plan
 
 _PREPARING = {"shape", "format", "input_dtype", "device"}  # these change the operands
-_PRODUCTS = ("matmul", "fully_connected")
 
 
 def digest(*parts: Any) -> str:
@@ -79,38 +77,6 @@ class Case:
             raise BadType(
                 f"the call cannot be sent to a worker ({error}); isolate=False runs it here"
             ) from error
-
-
-def stored_as(value: Any, dtype: Any, **options: Any) -> Tensor:
-    """`value` in another format, in the same memory order, with a scale fitted if it needs one."""
-    tensor, dtype = borrow(value), as_dtype(dtype)
-    if not tensor.layout.is_contiguous and tensor.layout.T.is_contiguous:
-        return stored_as(tensor.T, dtype, **options).T
-    fractions = not isinstance(tensor.dtype, Scalar) or is_float(tensor.dtype)
-    if isinstance(dtype, Scalar) and not (dtype.is_integer and fractions):
-        return tensor.astype(dtype)
-    return quantize(tensor, dtype, **options)
-
-
-def random_like(value: Any, shape: tuple[int, ...], seed: int) -> Any:
-    """Random values of another shape, with the same kind, dtype and memory order."""
-    tensor, rng = borrow(value), np.random.default_rng([seed, *shape])
-    if tensor.ndim > 1 and abs(tensor.layout.axes[-2].stride) == 1 != tensor.layout.axes[-1].stride:
-        order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
-        like = np.swapaxes(value, -1, -2) if isinstance(value, np.ndarray) else None
-        if like is None:
-            like = tensor.transpose([*range(tensor.ndim - 2), tensor.ndim - 1, tensor.ndim - 2])
-        return random_like(like, tuple(shape[i] for i in order), seed).transpose(order)
-    dtype: DType = tensor.dtype
-    if isinstance(dtype, Scalar) and not is_float(dtype):
-        values = rng.integers(max(dtype.min, -100), min(dtype.max, 100) + 1, shape)
-        made = asarray(values.astype(dtype.numpy), dtype)
-    else:
-        unfitted = isinstance(dtype, Affine) and dtype.__class__(
-            dtype.storage, None, None, dtype.axis, dtype.group, dtype.symmetric, dtype.rounding
-        )
-        made = stored_as(rng.standard_normal(shape, np.float32), unfitted or dtype)
-    return made if isinstance(value, Tensor) else np.array(made)
 
 
 def _called(function: Callable[..., Any], args: Sequence[Any], offered: Point) -> Any:
@@ -181,9 +147,10 @@ class Cases:
             if not known and "config" not in subject.named:
                 listed = ", ".join(sorted(subject.named)) or "none"
                 raise BadValue(f"{subject.name} has no parameter {name!r}; it has: {listed}")
-            if name == "effort" and not self._is_keyword(name) and not subject.kernel:
-                if not {"format", "input_dtype"} & set(parameters) and name not in self._for_inputs:
-                    raise BadValue("effort applies to quantizing: give a 'format' to vary with it")
+        if "effort" in parameters and not (subject.kernel or self._is_keyword("effort")):
+            if "effort" in self._for_inputs or {"format", "input_dtype"} & set(parameters):
+                return
+            raise BadValue("effort applies to quantizing: give a 'format' to vary with it")
 
     def split(self, point: Point) -> tuple[Point, Trial]:
         """The parameters that decide the case, and the trial on it."""
@@ -209,7 +176,8 @@ class Cases:
             for old in list(self._recent)[:-1]:
                 del self._recent[old]
             try:
-                self._recent[key] = self._build(shaping)
+                with host_lock(alone=False):
+                    self._recent[key] = self._build(shaping)
             except (BadValue, BadType) as refusal:
                 self._recent[key] = refusal
         if isinstance(found := self._recent[key], Exception):
@@ -236,30 +204,7 @@ class Cases:
             args = list(made) if isinstance(made, tuple | list) else [made]
         if subject.is_operation:
             args = [np.asarray(x) if isinstance(x, list) else x for x in args]
-        if "shape" not in own:
-            return args
-        shape = as_shape(own["shape"])
-        shapes = [shape] * len(args)
-        if subject.name in _PRODUCTS:
-            if len(shape) not in (3, 4):
-                raise BadValue(f"a product's shape is (M, N, K) or (M, N, K, B); got {shape}")
-            (m, n, k), batch = shape[:3], shape[3:] if shape[3:] != (1,) else ()
-            weight = (*batch, k, n) if subject.name == "matmul" else (n, k)
-            shapes = [(*batch, m, k), weight, (n,)]
-        pairs = enumerate(zip(args, shapes, strict=False))
-        return [random_like(x, size, i) if is_data(x) else x for i, (x, size) in pairs]
-
-    def _converted(self, args: list[Any], own: Point) -> list[Any]:
-        """`format` is for the weights, which come second; `input_dtype` is for the first."""
-        at = [i for i, x in enumerate(args) if is_data(x) and i not in self.outputs]
-        chosen = {"input_dtype": at[:1] if "format" in own else at[:2], "format": at[:2][-1:]}
-        args, effort = list(args), {"effort": own["effort"]} if "effort" in own else {}
-        for name in (name for name in chosen if name in own):
-            if not at:
-                raise BadValue(f"{name} converts an array or a tensor, and the call has none")
-            for i in chosen[name]:
-                args[i] = stored_as(args[i], own[name], **effort)
-        return args
+        return reshaped(subject.name, args, own["shape"]) if "shape" in own else args
 
     def _operands(self, args: list[Any], keywords: Point, device: Any) -> dict[int | str, Any]:
         given: dict[int | str, Any] = {**dict(enumerate(args)), **keywords}  # type: ignore[dict-item]
@@ -301,10 +246,11 @@ class Cases:
         for i in (*self.outputs, *self.updates):
             if not (isinstance(i, int) and 0 <= i < len(original) and is_data(original[i])):
                 raise BadValue(f"outputs and updates number arrays from 0; argument {i} is none")
-        args = self._converted(original, own)
-        tensors = [x.device for x in (*args, *keywords.values()) if isinstance(x, Tensor)]
+        args = converted(original, own, self.outputs)
+        given = (*subject.args, *args, *keywords.values())
+        tensors = [x.device for x in given if isinstance(x, Tensor)]
         away = next((each for each in tensors if each != "cpu"), kernel and kernel.device)
-        device = own.get("device", away if kernel else None)
+        device = own.get("device", away if kernel or "shape" in own else None)
         arguments = self._operands(args, keywords, device)
         result, launched = self._expect(arguments, shaping)
         outputs: tuple[int | str, ...] = self.outputs
@@ -328,7 +274,7 @@ class Cases:
             return None if result is None else [Expected.of(each, least) for each in results]
 
         unconverted = None
-        if args != [] and {"format", "input_dtype"} & own.keys():
+        if {"format", "input_dtype"} & own.keys():
             unconverted = expected(
                 self._expect(self._operands(original, keywords, None), shaping)[0]
             )

@@ -42,7 +42,7 @@ def default_tolerance(
     if not eps and all(isinstance(dtype, Scalar) and not is_float(dtype) for dtype in inputs):
         return 0
     if precision in PRECISIONS and eps != 2.0**-52:
-        return HEADROOM * PRECISIONS[precision] * max(depth / 16384, 1) ** 0.5 + eps
+        return HEADROOM * (PRECISIONS[precision] * max(depth / 16384, 1) ** 0.5 + eps / 2)
     if 0 < eps < _FLOAT32_EPS:  # a float64 result of float32 inputs may be a float32 one, widened
         eps = max([eps, *(min(_eps(dtype), _FLOAT32_EPS) for dtype in inputs)])
     if eps <= _FLOAT32_EPS:
@@ -82,9 +82,6 @@ def judge(got: Any, want: Expected, tolerance: float) -> tuple[float, str]:
             return math.inf, f"has shape {tensor.shape}; the reference has {want.values.shape}"
         want = want._replace(values=want.values.reshape(tensor.shape))
     values = tensor.numpy()
-    if values.dtype == want.values.dtype and values.dtype.kind in "iu":
-        if np.array_equal(values, want.values):
-            return 0, ""
     found, step = compare(values, want.values), _step(tensor.dtype, tolerance)
     if tolerance == math.inf or not found.max_abs:
         return found.relative_rmse, ""

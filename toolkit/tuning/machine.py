@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import functools
 import hashlib
 import os
 import platform
+import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite
@@ -53,3 +58,27 @@ def environment(device: str) -> str:
     """A stored result holds only where this is the same."""
     threads = f", {runtime.threads()} threads" * (backends.resolve(device) in HOST)
     return f"{hardware(device)}{threads}, toolkit {_code()}"
+
+
+inside = threading.local()
+
+
+@contextlib.contextmanager
+def host_lock(alone: bool) -> Iterator[None]:
+    """Timings have the host to themselves. Compiling and checking share it."""
+    if getattr(inside, "trial", False):  # the function under test runs a sweep of its own
+        yield
+        return
+    path = os.path.join(tempfile.gettempdir(), f"toolkit-{os.getuid()}")
+    with open(f"{path}.turn", "ab") as turn, open(f"{path}.timing", "ab") as lock:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # or else a stream of sharers would starve a timing
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        finally:
+            fcntl.flock(turn, fcntl.LOCK_UN)
+        inside.trial = True
+        try:
+            yield
+        finally:
+            inside.trial = False
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if the trial forked

@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import shlex
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -23,15 +24,15 @@ from ..ops.storage import borrow, copied
 from ..tensor import Tensor
 from .cases import digest
 from .space import Unset, Values, as_restrictions
-from .subject import UserKernel
+from .subject import CHECKED_GRID, LOCAL_SIZES, UserKernel
 
-LOCAL_SIZES = ("lws_x", "lws_y", "lws_z")
 _SCALARS = {
     "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4",
     "long": "i8", "ulong": "u8", "half": "f2", "float": "f4", "double": "f8",
 }  # fmt: skip
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
 _KEPT_PROGRAMS = 64
+_setting_arguments = threading.Lock()
 
 
 def _headers(source: str, folders: Sequence[Path], found: dict[Path, str]) -> dict[Path, str]:
@@ -78,10 +79,11 @@ class _Plan(plans.Plan):
 
     def run(self, buffers: tuple[Any, ...]) -> None:
         try:
-            for i, argument in enumerate(buffers):
-                self.handle.set_arg(i, argument)
             queue = runtime.device(self.device).queue
-            event = cl.enqueue_nd_range_kernel(queue, self.handle, self.grid, self.group)
+            with _setting_arguments:
+                for i, argument in enumerate(buffers):
+                    self.handle.set_arg(i, argument)
+                event = cl.enqueue_nd_range_kernel(queue, self.handle, self.grid, self.group)
         except cl.Error as error:
             sizes = f"global size {self.grid} with local size {self.group}"
             if "INVALID_WORK" in str(error) or "OUT_OF_RESOURCES" in str(error):
@@ -162,14 +164,14 @@ class OpenCLKernel(UserKernel):
             try:
                 with quiet:
                     options = [*self.options, "-cl-kernel-arg-info"]
-                    program = cl.Program(on.context, text).build(options, cache_dir=False)
+                    program = cl.Program(on.context, text).build(options)
                     handle = cl.Kernel(program, self.__name__)
             except cl.Error as error:
                 lines = [x for x in str(error).splitlines() if re.search(r"\berror\b", x)]
                 cause = "\n".join(lines[:5]) or str(error)
                 raise BuildError(f"kernel {self.__name__!r} does not build: {cause}") from None
             kind = cl.kernel_arg_info.TYPE_NAME
-            types = [handle.get_arg_info(i, kind).strip("\0") for i in range(handle.num_args)]
+            types = [str(handle.get_arg_info(i, kind)).strip("\0") for i in range(handle.num_args)]
             if len(self._programs) >= _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[key] = text, handle, types
@@ -190,10 +192,9 @@ class OpenCLKernel(UserKernel):
         problem = plans.Problem(self.__name__, signature, (), device, 0, moved)
 
         def build(chosen: plans.Config) -> plans.Plan:
-            if "grid" in chosen:  # a tuned config holds only for the launch that was checked
-                tuned_for = chosen.pop("grid")
-                if repr(self.sizes(args, chosen)) != tuned_for:
-                    raise BadConfig("the grid has changed")
+            checked = chosen.pop(CHECKED_GRID, None)
+            if checked and checked != repr(self.sizes(args, chosen)):
+                raise BadConfig("the grid has changed since the kernel was tuned")
             return _Plan(self, args, chosen)
 
         if config is None:

@@ -100,7 +100,8 @@ class Guarded:
         else:
             import pyopencl as cl
 
-            data = cl.Buffer.from_int_ptr(self._whole.int_ptr).get_sub_region(_GUARD, nbytes or 1)
+            buffer: Any = cl.Buffer.from_int_ptr(self._whole.int_ptr)
+            data = buffer.get_sub_region(_GUARD, nbytes or 1)
         self.value = operand.over(data, device)
         self.restore(guards=True)
 

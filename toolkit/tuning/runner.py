@@ -101,6 +101,10 @@ class Runner:
             self._pool = [Worker(self.timeout) for _ in range(self._workers or count)]
         return self._pool
 
+    def width(self) -> int:
+        """How many trials on the call as it was given can be in flight."""
+        return len(self._lanes(self.cases.case({})))
+
     def _here(self, case: Case, trial: Trial) -> set[str]:
         """The environments whose stored results count as our own."""
         key, plain = (case.device, trial.threads), trial._replace(keywords={})
@@ -211,6 +215,7 @@ class Runner:
 
     def settle(self, rows: Sequence[Row], seconds: float) -> None:
         """Time finalists in turns, and mark the winner and its ties. The first wins a tie."""
+        rows[0]["won"] = len(rows) == 1
         times = self._race(rows, seconds) if rows[1:] else None
         if times is None:
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from ..errors import BadValue
@@ -58,6 +58,7 @@ class Runs(Shown):
         self.parameters = [name for name in parameters if name != "config"]
         self.rows = list(rows)
         self.total: int | None = len(self.rows)  # at most; restrictions leave points out
+        self.budget: float | None = None  # seconds
         self.stopped = False
         self._due: Generator[Row] | None = None
         self._halt: Callable[[], None] | None = None
@@ -75,7 +76,7 @@ class Runs(Shown):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Generator[Row]:
         yield from map(self.flat, list(self.rows))
         due, self._due = self._due, None
         if due is not None:
@@ -100,12 +101,24 @@ class Runs(Shown):
         """Measure what is due, with a progress bar. An interrupt keeps what was measured."""
         from tqdm.auto import tqdm
 
-        total = self.total if self.total and self.total < 2**62 else None
-        quiet = None if progress else True  # None shows it in terminals and notebooks only
-        bar = tqdm(total=total, unit="config", delay=0.5, leave=False, disable=quiet)
-        with bar, contextlib.suppress(KeyboardInterrupt), contextlib.closing(iter(self)) as rows:  # type: ignore[type-var]
-            for _ in rows:
-                bar.update()
+        timed = self.total is None and self.budget is not None
+        total = self.budget if timed else self.total
+        bar = tqdm(
+            total=total if total and total < 2**62 else None,
+            unit="config",
+            bar_format="{l_bar}{bar}| {elapsed}{postfix}" if timed else None,
+            delay=0.5,
+            leave=False,
+            disable=None if progress else True,  # None shows it in terminals and notebooks only
+        )
+        with (
+            bar,
+            contextlib.suppress(KeyboardInterrupt),
+            contextlib.closing(self.__iter__()) as rows,
+        ):
+            for row in rows:
+                bar.set_postfix_str(f"{len(self):,} configs" * timed, refresh=False)
+                bar.update(min(row["elapsed"], total) - bar.n if timed else 1)
         return self
 
     def _table(self, rows: Iterable[Row]) -> Any:
@@ -144,9 +157,12 @@ class Runs(Shown):
     @property
     def best(self) -> Any:
         """The fastest right row, as a Series. The first in the space wins a tie."""
+        return self._series(self._best())
+
+    def _series(self, row: Row) -> Any:
         import pandas as pd
 
-        return pd.Series(self.flat(self._best()), dtype=object)
+        return pd.Series(self.flat(row), dtype=object)
 
     def _ties(self) -> list[Row]:
         best = self._best()
@@ -178,14 +194,14 @@ class Runs(Shown):
             best, others = self._best(), len(self._ties()) - 1
         except BadValue as refusal:
             return facts | {"best": str(refusal)} if self.rows else facts
-        chosen = settings({name: x for name, x in best["point"].items()})
+        chosen = settings(best["point"])
         tie = f", in a tie with {others} more" * bool(others)
         return facts | {"best": f"{chosen}: {duration(best['seconds'])}{tie}"}
 
     def _frame(self) -> Any:
         table = self.table
         shown = ["status", "seconds", "spread", "gflops", "error", "tie", "reason"]
-        shown += [name for name in ("host", "hardware") if table[name].nunique() > 1]
+        shown += [name for name in ("host", "hardware") if len(set(table[name]) - {""}) > 1]
         shown = [name for name in shown if table[name].fillna(0).astype(bool).any()]
         table["reason"] = [" ".join(text.split())[:90] for text in table["reason"]]
         return table[[*self.parameters, *shown]] if self.rows else None

@@ -107,7 +107,7 @@ class Store:
             return json.loads(self.execute(query, key, environment)[0][0])
 
     def put(self, key: str, environment: str, kind: str, record: Any) -> None:
-        text = json.dumps(record, default=str)
+        text = json.dumps(record, default=str, skipkeys=True)
         statement = "INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?)"
         self.execute(statement, key, environment, kind, time.time(), text)
 

@@ -12,6 +12,9 @@ from ..ops.elementwise import Fused
 from ..ops.matmul import matmul
 from ..tensor import Tensor
 
+LOCAL_SIZES = ("lws_x", "lws_y", "lws_z")
+CHECKED_GRID = "checked grid"  # a tuned config holds only for the launch that was checked
+
 
 class UserKernel:
     """A callable that takes `config`, and writes into some of its arguments."""

@@ -21,12 +21,13 @@ from .trials import Row
 _MOST_FINALISTS, _FINAL_SECONDS = 8, 0.08  # for each finalist
 
 
-def finalists(group: Sequence[Row], most: int) -> list[Row]:
+def finalists(group: Sequence[Row], most: int, always: Row | None = None) -> list[Row]:
     """Those that noise may have ranked wrongly, with the first of the space in front."""
     ranked = sorted(group, key=lambda row: row["seconds"])
     least = ranked[0]["seconds"]
     close = [row for row in ranked[:most] if row["seconds"] <= 1.25 * least]
     close += [row for row in (*ranked[1:2], group[0]) if row["seconds"] <= 3 * least]
+    close += [always] if always else []
     return sorted({row["number"]: row for row in close}.values(), key=lambda row: row["number"])
 
 

@@ -122,6 +122,7 @@ class Timing(Shown):
     bytes: float
     device: str | None
     config: plans.Config
+    problem: plans.Problem | None
 
     @classmethod
     def of(cls, timer: Timer, samples: Sequence[Sample]) -> Timing:
@@ -135,6 +136,7 @@ class Timing(Shown):
             sum(problem.bytes for problem in problems) or math.nan,
             main.problem.device if main else None,
             dict(main.config) if main else {},
+            main.problem if main else None,
         )  # fmt: skip
 
     @property
@@ -144,6 +146,24 @@ class Timing(Shown):
     @property
     def gbps(self) -> float:
         return self.bytes / max(self.median, 1e-12) / 1e9
+
+    @functools.cached_property
+    def _limit(self) -> tuple[float, str]:
+        from .roofline import roofline
+
+        if self.problem is None or self.problem.device == "reference":
+            return math.nan, ""
+        return roofline(self.problem.device).limit(self)
+
+    @property
+    def share(self) -> float:
+        """How near the call is to its device's roofline, which the first use measures."""
+        return self._limit[0] / max(self.median, 1e-12)
+
+    @property
+    def bound(self) -> str:
+        """What limits the call on the roofline: a family of arithmetic, or a level of memory."""
+        return self._limit[1]
 
     def _facts(self) -> dict[str, str]:
         count = len(self.samples)
@@ -155,6 +175,8 @@ class Timing(Shown):
             rates = (self.gflops, "GFLOP/s"), (self.gbps, "GB/s")
             facts["rate"] = ", ".join(f"{x:,.4g} {unit}" for x, unit in rates if not math.isnan(x))
             facts["device"] = self.device
+        if self.bound:
+            facts["roofline"] = f"{self.share:.0%} of the {self.bound} limit"
         return facts | ({"config": settings(self.config)} if self.config else {})
 
 

@@ -191,7 +191,7 @@ class Station:
             reasons += [f"result {i} {reason}" if results[1:] else f"the result {reason}"] * bool(
                 reason
             )
-        row = {"error": max(errors), "kernel_error": max(errors)}
+        row = {"error": max(errors), "kernel_error": max(errors), "tolerance": tolerance}
         if case.unconverted and not reasons:
             pairs = zip(results, case.unconverted, strict=True)
             row["error"] = max(judge(got, want, math.inf)[0] for got, want in pairs)
@@ -210,6 +210,7 @@ class Station:
             "spread": found.spread,
             "gflops": flops / max(found.median, 1e-12) / 1e9,
             "gbps": found.gbps,
+            "pack_share": found.pack / max(found.kernel + found.pack, 1e-12),
             "compile_seconds": found.compile_seconds,
         }
 

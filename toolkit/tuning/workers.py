@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import math
 import os
 import pickle
@@ -12,8 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,32 +19,12 @@ from typing import Any
 import cloudpickle
 
 from ..errors import DeviceError
+from . import machine
 from .cases import Case, Trial
+from .machine import host_lock
 from .trials import Failed, Row, Station
 
 _PATIENCE = 120  # seconds for what the timeout does not cover: starting, loading and building
-_inside = threading.local()
-
-
-@contextlib.contextmanager
-def host_lock(alone: bool) -> Iterator[None]:
-    """Timings have the host to themselves. Compiling and checking share it."""
-    if getattr(_inside, "trial", False):  # the function under test runs a sweep of its own
-        yield
-        return
-    path = os.path.join(tempfile.gettempdir(), f"toolkit-{os.getuid()}")
-    with open(f"{path}.turn", "ab") as turn, open(f"{path}.timing", "ab") as lock:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # or else a stream of sharers would starve a timing
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        finally:
-            fcntl.flock(turn, fcntl.LOCK_UN)
-        _inside.trial = True
-        try:
-            yield
-        finally:
-            _inside.trial = False
-            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if the trial forked
 
 
 class Lane:
@@ -192,7 +170,7 @@ class Worker(Lane):
 def serve() -> None:
     pipe, station = Connection(int(sys.argv[1])), Station()
     os.set_inheritable(pipe.fileno(), False)
-    _inside.trial = True
+    machine.inside.trial = True
     pipe.send(True)
     while True:
         message = pipe.recv_bytes()

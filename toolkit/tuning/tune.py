@@ -1,0 +1,286 @@
+"""Search for the fastest right config, and store it for plain calls."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..errors import BadValue
+from . import tuned
+from .cases import Cases
+from .checks import HEADROOM
+from .display import duration, settings
+from .runner import DEFAULT_TIMEOUT, Runner
+from .runs import Runs, check_names, groups, winner
+from .search import METHODS, search
+from .space import Point, Space
+from .store import Store
+from .subject import CHECKED_GRID, Subject
+from .sweep import finalists
+from .timing import check_seconds
+from .trials import Row
+from .work_groups import MODES, around
+
+_FINALISTS, _FINAL_SHARE, _LONGEST_FINAL = 4, 0.15, 2.0
+_WORK_GROUP_SHARE = 0.3
+
+
+class Tuning(Runs):
+    """The configs that were tried. The first row is the default.
+
+    `verdict` is "faster", "tie" (the default stays), "default failed" or "all failed".
+    """
+
+    stored = False  # whether plain calls now use `config`
+
+    def _default(self) -> Row:
+        if not self.rows:
+            raise BadValue("nothing was measured")
+        return min(self.rows, key=lambda row: row["number"])
+
+    def _best(self) -> Row:
+        """Only a final replaces a default that works."""
+        best, default = super()._best(), self._default()
+        return best if best.get("won") or default["status"] != "ok" else default
+
+    @property
+    def default(self) -> Any:
+        return self._series(self._default())
+
+    @property
+    def config(self) -> dict[str, Any]:
+        best = self._best()
+        return dict(best.get("config") or best["point"])
+
+    @property
+    def speedup(self) -> float:
+        return self._default().get("seconds", math.nan) / self._best()["seconds"]
+
+    @property
+    def verdict(self) -> str:
+        if not groups(self.rows):
+            return "all failed"
+        if self._default()["status"] != "ok":
+            return "default failed"
+        return "tie" if self._best() is self._default() else "faster"
+
+    def _facts(self) -> dict[str, str]:
+        facts = super()._facts()
+        with contextlib.suppress(BadValue):
+            facts["best"] = f"{settings(self.config)}: {duration(self._best()['seconds'])}"
+            facts["verdict"] = {
+                "faster": f"{self.speedup:.2f} times as fast as the default",
+                "tie": "a tie: nothing clearly beat the default, which stays",
+                "default failed": f"the default failed: {self._default()['reason']}",
+            }[self.verdict] + "; plain calls use it" * self.stored
+        return facts
+
+    def _frame(self) -> Any:
+        frame = super()._frame()
+        return (
+            frame.sort_values("seconds").head(8)
+            if "seconds" in getattr(frame, "columns", ())
+            else frame
+        )
+
+
+def _names(row: Row) -> Point:
+    """The parameters whose values are names: each chooses a kernel with a space of its own."""
+    return {name: value for name, value in row["config"].items() if isinstance(value, str)}
+
+
+class _Tuner:
+    def __init__(self, runner: Runner, result: Tuning, method: str, seed: int) -> None:
+        self.runner, self.result, self.method, self.seed = runner, result, method, seed
+        self.subject, self.rows = runner.cases.subject, result.rows
+
+    def measure(self, points: Iterable[Point], deadline: float = math.inf) -> Iterator[Row]:
+        for row in self.runner.run(points, deadline):
+            if row["status"] in ("ok", "slow") and row.get("kernel_error", 0) > self._bound(row):
+                row |= {"status": "wrong", "reason": "its error is past the precision's bound"}
+            yield row
+
+    def _bound(self, row: Row) -> float:
+        """Real data can take the default past the stated bound; nothing else may go further."""
+        if not self.subject.is_operation or self.runner.cases.tolerance is not None:
+            return math.inf
+        default = self.rows[0] if self.rows else row
+        usual = default.get("kernel_error", 0) if default["status"] == "ok" else 0
+        return max(row["tolerance"] / HEADROOM, 1.1 * usual)
+
+    def explore(self, space: Space, deadline: float) -> Iterator[Row]:
+        self.result.parameters += [n for n in space.names if n not in self.result.parameters]
+        points = search(space, self.rows, self.runner.allows, self.method, self.seed)
+        return self.measure(points, deadline)
+
+    def start(self, space: Space | None) -> Point:
+        """The default: the kernel's own, or else the first point that is allowed."""
+        if space is None or self.subject.is_operation:
+            return {}
+        own = self.subject.kernel.config if self.subject.kernel else {}
+        if space.names and all(name in own for name in space.names):
+            return {name: own[name] for name in space.names}
+        points = map(space.__getitem__, range(min(space.size, 10**6)))
+        if (first := next(filter(self.runner.allows, points), None)) is None:
+            raise BadValue("the restrictions allow no point at the start of this space")
+        return first
+
+    def branches(self) -> list[Point]:
+        default = self.rows[0]
+        listed = ((name, default["space"].get(name, ())) for name in _names(default))
+        return [
+            {name: v} for name, values in listed for v in values if v != default["config"][name]
+        ]
+
+    def own_space(self) -> Space:
+        grids = {
+            repr(_names(row)): row["space"]
+            | {n: [v] for n, v in _names(row).items() if n in row["space"]}
+            for row in reversed(self.rows)
+            if row.get("space")
+        }
+        if not grids:
+            raise BadValue(f"this call of {self.subject.name} has no parameters to tune")
+        return Space(list(grids.values())[::-1])
+
+    def earlier(self) -> list[Point]:
+        """What plain calls use now. It is replaced only if it loses."""
+        problem = self.rows[0].get("problem")
+        found = tuned.configs(problem) if problem and self.runner.cases.local else iter(())
+        configs = [{k: v for k, v in each.items() if k != CHECKED_GRID} for each in found][:1]
+        tried = [row.get("config") for row in self.rows]
+        return [config for config in configs if config and config not in tried]
+
+    def _configs(self, space: Space | None, deadline: float) -> Iterator[Row]:
+        first = self.start(space)
+        # Lanes that would wait for the default can try something meanwhile.
+        spare = self.runner.width() - 1 if space and not self.subject.is_operation else 0
+        others = search(space, [], self.runner.allows, "random", self.seed) if space else ()
+        company = (
+            p for p in itertools.islice(others, 1000) if p != first and self.runner.allows(p)
+        )
+        yield from self.measure([first, *itertools.islice(company, spare)])
+        if self.runner.stopped:
+            return
+        self.rows.sort(key=lambda row: row["number"])
+        default = self.rows[0]
+        if self.subject.is_operation and "config" not in default:
+            raise BadValue(
+                f"{self.subject.name} cannot be tuned: {default['reason'] or 'it is empty'}"
+            )
+        if default["status"] == "ok" and self.runner.timeout == DEFAULT_TIMEOUT:
+            usual = default["compile_seconds"] + default["seconds"]
+            self.runner.timeout = min(5 + math.ceil(20 * usual), DEFAULT_TIMEOUT)
+        yield from self.measure([*self.earlier(), *([] if space else self.branches())], deadline)
+        if not self.runner.stopped and (space is None or space.names):
+            yield from self.explore(space or self.own_space(), deadline)
+
+    def run(self, space: Space | None, mode: str | None, seconds: float) -> Generator[Row]:
+        with self.runner.session():
+            final = min(_FINAL_SHARE * seconds, _LONGEST_FINAL)
+            end = time.perf_counter() + (seconds - final)
+            share = min(_WORK_GROUP_SHARE * seconds, 1e6) if mode else 0
+            yield from self._configs(space, end - share)
+            for group in groups(self.rows)[:1] if mode else ():
+                assert mode
+                yield from self.explore(around(winner(group), self.runner.cases, mode), end)
+            for group in groups(self.rows):
+                close = finalists(group, _FINALISTS, always=group[0])
+                self.runner.settle(close, min(final, 0.25 * len(close)))
+                # A default that ran elsewhere says nothing of this hardware.
+                fair = group[0] is self.rows[0] or self.rows[0]["status"] != "ok"
+                if fair and self.subject.is_known and any(row.get("won") for row in close):
+                    self._remember(winner(group))
+
+    def _remember(self, best: Row) -> None:
+        config, changes, default = dict(best["config"]), None, self.rows[0]
+        if kernel := self.subject.kernel:
+            config[CHECKED_GRID] = repr(kernel.sizes(self.runner.cases.case({}).views, config))
+        elif best is default:
+            config, changes = {}, {}
+        else:
+            usual = next(r for r in self.rows if "config" in r and _names(r) == _names(best))
+            usual = usual["config"] if usual["point"].keys() <= _names(best).keys() else {}
+            changes = {name: value for name, value in config.items() if usual.get(name) != value}
+            # What is outside the backend's own space, such as float16 sums, was checked here only.
+            outside = config.keys() - best["space"].keys()
+            safe = all(config[name] == default["config"].get(name) for name in outside)
+            changes = changes | _names(best) if safe else None
+        tuned.remember(self.runner.store, best["problem"], best["environment"], config, changes)
+        self.result.stored = True
+
+
+def tune(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    seconds: float = 30,
+    space: Any = None,
+    restrictions: Any = None,
+    search: str = "model",
+    work_groups: str | None = None,
+    seed: int = 0,
+    reference: Any = None,
+    tolerance: float | None = None,
+    outputs: Sequence[int] = (),
+    updates: Sequence[int] = (),
+    flops: Any = None,
+    timeout: float | None = None,
+    isolate: bool | None = None,
+    workers: int | None = None,
+    executor: Any = None,
+    resume: bool | None = None,
+    progress: bool = True,
+    lazy: bool = False,
+    **keywords: Any,
+) -> Tuning:
+    """Find the fastest right config of `function(*args, **keywords)` in about `seconds`.
+
+    `search` is "model", "random" or "exhaustive". `space` is a toolkit operation's own unless it
+    is given. `work_groups` ("rapid", "normal" or "exhaustive") then searches the winner's local
+    size. The finalists take turns with the default, which stays unless it is clearly beaten. Plain
+    calls of a toolkit operation or an `OpenCLKernel` then use the winner. The other options are
+    those of `sweep`.
+    """
+    check_seconds("seconds", seconds)
+    if search not in METHODS:
+        raise BadValue(f"search is one of {', '.join(map(repr, METHODS))}; got {search!r}")
+    if work_groups not in (None, *MODES):
+        raise BadValue(f"work_groups is one of {', '.join(map(repr, MODES))}; got {work_groups!r}")
+    subject = Subject(function, args, keywords)
+    if subject.is_operation and "config" not in subject.named:
+        raise BadValue(f"{subject.name} has no parameters to tune; tk.sweep compares its options")
+    if not subject.is_operation:
+        if reference is None:
+            raise BadValue("tune keeps only configs that it has checked: pass reference=")
+        if space is None and not work_groups:
+            raise BadValue("say what to try, as in space={'TILE': [4, 8, 16]}")
+        space = {} if space is None else space
+    cases = Cases(subject, reference, tolerance, None, outputs, updates, flops)
+    cases.untuned, grids = True, None if space is None else Space(space)
+    names = grids.names if grids else []
+    cases.check(names)
+    check_names(names)
+    for name in names:
+        if cases.shapes_case(name) or (subject.is_operation and name == "precision"):
+            raise BadValue(f"{name} changes the problem: fix it, or compare values with tk.sweep")
+    runner, result = (
+        Runner(cases, restrictions, timeout, isolate, workers, executor, resume),
+        Tuning(names),
+    )
+    runner.drops_slow, result.budget = True, seconds
+    rows = _Tuner(runner, result, search, seed).run(grids, work_groups, seconds)
+    result.expect(rows, runner.stop, None)
+    if not lazy:
+        result.wait(progress)
+    return result
+
+
+def forget_tuning() -> None:
+    """Let plain calls use the defaults again. The measurements stay."""
+    with contextlib.closing(Store(tuned.database())) as store:
+        tuned.forget(store)

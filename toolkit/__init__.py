@@ -6,10 +6,12 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from . import plans as _plans
+from .backends import Devices as _Devices
 from .backends import devices
 from .backends.cpu.runtime import set_isa, set_threads
 from .dtypes import DType, affine, block_format, dtype, dtypes
 from .errors import ToolkitError
+from .files.mapping import TensorFile as _TensorFile
 from .files.tensors import load, save
 from .ops.calibration import Hessian
 from .ops.cast import asarray
@@ -87,6 +89,14 @@ from .tensor import Tensor
 from .tuning import tuned as _tuned
 
 _plans.sources.append(_tuned.configs)
+
+
+def _html(value: _Any) -> str:
+    return _importlib.import_module(".ui.reprs", __name__).html(value)
+
+
+for _shown in (Tensor, DType, _Devices, _TensorFile):
+    _shown._repr_html_ = _html  # type: ignore[union-attr]
 
 # These load on first use. Each name is in the module given, or is that module itself.
 _LAZY = {

@@ -17,12 +17,16 @@ def module(device: str, name: str) -> Any:
     return importlib.import_module(f"{__name__}.{device.partition(':')[0]}.{name}")
 
 
+class Devices(list[str]):
+    """Names, which a notebook shows beside their hardware."""
+
+
 def devices() -> list[str]:
     """The devices here: "reference" (plain numpy), "cpu", and "opencl:0" and on if any."""
     try:
-        return [*HOST, *module("opencl", "runtime").names()]
+        return Devices([*HOST, *module("opencl", "runtime").names()])
     except DeviceError:
-        return list(HOST)
+        return Devices(HOST)
 
 
 def resolve(device: Any) -> str:

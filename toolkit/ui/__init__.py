@@ -1,0 +1,1 @@
+"""Plots and widgets. Nothing here loads until it is used."""

@@ -1,0 +1,84 @@
+"""What interactive views share: a picture, a status line, and work in the background."""
+
+from __future__ import annotations
+
+import io
+import traceback
+from collections.abc import Callable
+from html import escape
+from typing import Any, Self
+
+import ipywidgets as widgets
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..errors import ToolkitError
+from ..tuning.workers import host_lock
+from .background import Job, Latest
+from .plots.style import SIZE
+
+_DPI = 130
+
+
+def html(markup: str = "") -> Any:
+    """Without the classes, notebooks would typeset the text between two dollar signs."""
+    return widgets.HTML(markup, _dom_classes=["tex2jax_ignore", "mathjax_ignore"])
+
+
+class Panel:
+    """Subclasses set `widget`, and call `_start` with their work when a control moves."""
+
+    widget: Any
+
+    def __init__(self) -> None:
+        self.status, self.message = html(), html()
+        shape = {"width": f"{SIZE[0] * 100:.0f}px", "max_width": "100%", "display": "none"}
+        self.picture = widgets.Image(format="png", layout=shape)
+        self.figure: Figure | None = None
+        self.error: BaseException | None = None
+        self._latest = Latest(self._ended)
+
+    def _start(self, work: Callable[[Job], None]) -> None:
+        self._latest.submit(work)
+
+    def _draw(self, plot: Callable[[Axes], Any]) -> None:
+        """Pyplot belongs to the notebook's thread, so the figure is made without it."""
+        figure, png = Figure(SIZE, _DPI, layout="constrained"), io.BytesIO()
+        with host_lock(alone=False):  # never beside a timing
+            plot(figure.add_subplot())
+            figure.savefig(png, format="png", dpi=_DPI)
+        self.figure, self.picture.value = figure, png.getvalue()
+        self.picture.layout.display = None
+
+    def _clear(self) -> None:
+        self.figure, self.error, self.message.value = None, None, ""
+
+    def _ended(self, error: BaseException | None) -> None:
+        self.error = error
+        if self.figure is None:  # what shows belongs to other settings
+            self.picture.layout.display = "none"
+        if error is not None:
+            words = f"<b>{type(error).__name__}:</b> {escape(str(error))}"
+            if not isinstance(error, ToolkitError):
+                trace = escape("".join(traceback.format_exception(error)))
+                words += f"<details><summary>Traceback</summary><pre>{trace}</pre></details>"
+            self.status.value, self.message.value = "Failed.", alert(words)
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Return when the work is done, and raise the error that the widget shows, if any."""
+        if not self._latest.wait(timeout):
+            raise TimeoutError(f"the widget is still working after {timeout} s")
+        if self.error is not None:
+            raise self.error
+        return self
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to get its controls."
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return self.widget._repr_mimebundle_(**options) | {"text/plain": repr(self)}
+
+
+def alert(markup: str, colour: str = "#D55E00") -> str:
+    style = f"border-left: 4px solid {colour}; padding: 2px 8px; margin: 3px 0; line-height: 1.4"
+    return f'<div style="{style}; max-width: 730px">{markup}</div>'

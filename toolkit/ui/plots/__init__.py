@@ -1,0 +1,20 @@
+"""Plots of measurements and of formats. Each takes `ax=`, and returns the axes that it drew on."""
+
+from .formats import block, errors, layout, rounding, spacing
+from .grids import heatmap, matrix
+from .speed import pareto, roofline, search, sweep, throughput
+
+__all__ = [
+    "block",
+    "errors",
+    "heatmap",
+    "layout",
+    "matrix",
+    "pareto",
+    "roofline",
+    "rounding",
+    "search",
+    "spacing",
+    "sweep",
+    "throughput",
+]

@@ -1,0 +1,100 @@
+"""The look that all plots share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+
+from ...errors import BadType
+
+# Okabe and Ito's palette, which stays distinct under every common colour blindness.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#7A6F00")
+GREY, SIZE = "#666666", (7.5, 4.2)
+_MARKERS = "osD^vPX<>"
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def look(series: int) -> dict[str, Any]:
+    """Shape repeats what colour says, and tells series apart when the colours run out."""
+    return {"color": COLOURS[series % len(COLOURS)], "marker": _MARKERS[series % len(_MARKERS)]}
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = SIZE, grid: bool = True) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=size, layout="constrained").add_subplot()
+    elif not isinstance(ax, Axes):
+        raise BadType(f"ax is one matplotlib Axes; got a {type(ax).__name__}")
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set_axisbelow(True)
+    if grid:
+        ax.grid(color="#E8E8E8")
+    return ax
+
+
+def text(value: Any, most: int = 48) -> str:
+    """A value as a label. Matplotlib would typeset what lies between dollar signs."""
+    if isinstance(value, tuple):
+        value = "×".join(map(str, value))
+    words = f"{value:g}" if isinstance(value, float) else "default" if value is None else str(value)
+    words = words if len(words) <= most else f"{words[: most // 2]}…{words[1 - most // 2 :]}"
+    return words.replace("$", r"\$")
+
+
+def number(value: float, _: Any = None) -> str:
+    """A tick's label, without mathtext, whose parser is slow and unsafe in threads."""
+    if value == 0 or 1e-3 <= abs(value) < 1e6:
+        return f"{value:,.6g}"
+    mantissa, exponent = f"{value:.2e}".split("e")
+    power = "10" + str(int(exponent)).translate(_SUPERSCRIPTS)
+    return power if mantissa == "1.00" else f"{float(mantissa):g}×{power}"
+
+
+def logarithmic(axis: Axis, values: Any) -> None:
+    """A log scale with room for zero if that occurs, and enough ticks on a short range."""
+    values = np.asarray(values, float)
+    positive = values[np.isfinite(values) & (values > 0)]
+    if not positive.size:
+        return
+    set_scale = getattr(axis.axes, f"set_{axis.axis_name}scale")  # type: ignore[attr-defined]
+    decades = math.log10(positive.max()) - math.log10(positive.min())
+    if (values == 0).any():
+        set_scale("symlog", linthresh=10 ** math.floor(math.log10(positive.min())))
+    else:
+        set_scale("log")
+        steps = (1,) if decades > 2.5 else (1, 2, 5) if decades > 0.6 else None
+        axis.set_major_locator(ticker.LogLocator(subs=steps) if steps else ticker.MaxNLocator(5))
+    axis.set_major_formatter(number)
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def categories(axis: Axis, values: Sequence[Any], at: Any = None, room: float = 70) -> None:
+    """A tick for each value, slanted or thinned if they would collide in `room` characters."""
+    labels, at = [text(each) for each in values], range(len(values)) if at is None else at
+    step = -(-len(labels) // 40) or 1
+    widest = max(map(len, labels), default=0)
+    crowded = axis.axis_name == "x" and (widest + 1) * len(labels) > room  # type: ignore[attr-defined]
+    slant: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
+    axis.set_ticks(list(at)[::step], labels[::step], fontsize=9, **slant if crowded else {})
+
+
+def legend(ax: Axes, title: str | None = None) -> None:
+    """Beside the axes, where it hides no data."""
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(
+            title=title, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9,
+            title_fontsize=9, alignment="left",
+        )  # fmt: skip
+
+
+def notice(ax: Axes, words: str) -> Axes:
+    ax.text(0.5, 0.5, words, transform=ax.transAxes, ha="center", va="center", color=GREY)
+    ax.set(xticks=[], yticks=[])
+    return ax

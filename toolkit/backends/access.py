@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class Form(NamedTuple):
     aligned: bool  # whether every row along a stride of 1 starts on a whole byte or block
 
 
+@functools.lru_cache(maxsize=256)
 def form(layout: Layout) -> Form:
     def known(stride: int) -> int | None:
         return stride if stride in (0, 1) else None

@@ -38,6 +38,11 @@ class Step(NamedTuple):
         forms = [form for form in self.inputs if form and form.strides[-1] == 1]
         return [form.dtype for form in forms if isinstance(form.dtype, Block)]
 
+    @property
+    def crosses(self) -> bool:
+        """Whether some tensor runs down the columns."""
+        return any(form.strides[-2:] == (1, None) for form in (*self.inputs, self.output) if form)
+
     def widths(self, most: int) -> list[int]:
         """The vector widths that work: a vector must not span two groups of a block."""
         limit = math.gcd(most, *(math.gcd(block.group, 16) for block in self.blocks))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from ..errors import OutOfMemory
 from ..kernel import U8
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _LINE = 64
 _WORTH_ALIGNING, _WORTH_KEEPING = 1 << 14, 1 << 17
 KEPT_BYTES, _KEPT_BLOCKS = 1 << 28, 8
@@ -28,23 +30,28 @@ def allocate(device: str, nbytes: int) -> np.ndarray:
         return np.empty(nbytes, U8)
     if not _WORTH_KEEPING <= nbytes <= KEPT_BYTES:
         return _aligned(nbytes)
-    for block, user in reversed([*_kept.values()]):
-        if 0 <= len(block) - nbytes <= nbytes >> 3 and user() is None and _kept.pop(id(user), ()):
-            break
-    else:
-        _make_room(nbytes)
-        block = _aligned(nbytes).data
+    block = _idle_block(nbytes) or _new_block(nbytes)
     data = np.frombuffer(block, U8, nbytes)  # every view of it keeps it alive
     user = weakref.ref(data)
     _kept[id(user)] = block, user
     return data
 
 
-def _make_room(nbytes: int) -> None:
-    for count, (block, user) in enumerate(reversed([*_kept.values()]), 2):
-        nbytes += len(block)
-        if nbytes > KEPT_BYTES or count > _KEPT_BLOCKS:
-            _kept.pop(id(user), None)
+def _idle_block(nbytes: int) -> memoryview | None:
+    for block, user in reversed([*_kept.values()]):
+        fits = 0 <= len(block) - nbytes <= nbytes >> 3
+        if fits and user() is None and _kept.pop(id(user), None) is not None:
+            return block
+    return None
+
+
+def _new_block(nbytes: int) -> memoryview:
+    sizes = {key: len(block) for key, (block, _) in _kept.copy().items()}
+    for oldest in list(sizes):
+        if nbytes + sum(sizes.values()) > KEPT_BYTES or len(sizes) >= _KEPT_BLOCKS:
+            del sizes[oldest]
+            _kept.pop(oldest, None)
+    return _aligned(nbytes).data
 
 
 def _aligned(nbytes: int) -> np.ndarray:
@@ -57,6 +64,22 @@ def _aligned(nbytes: int) -> np.ndarray:
         return _aligned(nbytes)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % _LINE
     return spare[start : start + nbytes]
+
+
+def needs_room(function: Function) -> Function:
+    """For a function that lets numpy allocate: its failure to do so becomes our error."""
+
+    @functools.wraps(function)
+    def guarded(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except MemoryError as error:
+            _kept.clear()
+            if isinstance(error, OutOfMemory):
+                raise
+            raise OutOfMemory(f"there is no room in memory. {error}") from None
+
+    return cast(Function, guarded)
 
 
 def upload(device: str, array: np.ndarray) -> np.ndarray:

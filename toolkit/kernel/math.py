@@ -91,7 +91,12 @@ def _log_erfc(beyond_one: float) -> float:
     return math.log(math.erfc(1 + beyond_one))
 
 
-@_fitted(-1, 0.67, 11)
+@_fitted(0, 0.5625, 4)
+def _normal_middle(z: float) -> float:
+    return math.erf((z / 2) ** 0.5) / 2 / z**0.5
+
+
+@_fitted(-0.6, 0.67, 11)
 def _normal_tail(u: float) -> float:
     """What is left of the normal distribution's tail at `t` without its steep factors."""
     t = 3 * (1 + u) / (1 - u)
@@ -301,6 +306,7 @@ def gelu(x: Value) -> Value:
     t = k.min(15, abs(x))
     p, n = _split_exp(*_product(t * -0.5, t))
     ratio = t / (t + 0.75)
-    flat = k.mad(ratio, 0.4375, ratio * _normal_tail((t - 3) / (t + 3)))
-    tail = _scaled(k.mad(flat, p, flat), n, shrinks=True)
-    return k.where(x < 0, -tail, x - tail)
+    flat = k.fma(ratio, 0.4375, ratio * _normal_tail((t - 3) / (t + 3)))
+    tail = _scaled(k.fma(flat, p, flat), n, shrinks=True)
+    near = k.mad(x * x, _normal_middle(x * x), x * 0.5)
+    return k.where(t < 0.75, near, k.where(x < 0, -tail, x - tail))

@@ -13,6 +13,7 @@ import numpy as np
 from .. import backends
 from ..backends import HOST
 from ..backends.access import storage
+from ..backends.host import needs_room
 from ..backends.reference import storage as host
 from ..dtypes import Affine, Block, DType
 from ..dtypes import dtype as as_dtype
@@ -164,6 +165,7 @@ def stored(tensor: Tensor) -> np.ndarray:
     return host.pack(storage(tensor.dtype), codes(tensor))
 
 
+@needs_room
 def tobytes(tensor: Tensor) -> bytes:
     """What is stored, row by row, in the format's own layout."""
     return stored(tensor).tobytes()

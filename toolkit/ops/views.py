@@ -28,7 +28,7 @@ def transpose(tensor: Tensor, *axes: Any) -> Tensor:
     order = [axis + rank if axis < 0 else axis for axis in given]
     if sorted(order) != list(range(rank)):
         raise BadValue(f"{tuple(given)} is no order of the {rank} axes of shape {tensor.shape}")
-    if isinstance(dtype, Affine):
+    if isinstance(dtype, Affine) and order != sorted(order):
         dtype = dtype.transposed(tuple(order))
         if dtype.group:
             shape, strides, *_ = zip(*(tensor.layout.axes[axis] for axis in order), strict=True)

@@ -173,8 +173,7 @@ def plan(work: Work, config: plans.Config) -> plans.Plan:
     default = {"threads": runtime.threads(), "stream": int(is_large and _may_stream(work.output))}
     config = _vectors(step, columns) | default | config
     span = _span(step, config["lanes"], config["unroll"])
-    crosses = any(f.strides[-2:] == (1, None) for f in (*step.inputs, step.output) if f)
-    width = -(-min(_TILE_COLUMNS if crosses else _TASK, max(columns, 1)) // span) * span
+    width = -(-min(_TILE_COLUMNS if step.crosses else _TASK, max(columns, 1)) // span) * span
     staged = staged if width <= _TILE_COLUMNS else ()
     height = _TILE_ROWS if staged else max(_TASK // width, 1)
     rows, across = size // max(columns, 1), -(-columns // width)

@@ -9,11 +9,11 @@ import numpy as np
 
 from ... import plans
 from ...dtypes import Affine, Scalar
-from ...errors import OutOfMemory
 from ...kernel import F32, F64, I32, U32
 from .. import access
 from ..conversion import Cast, has_nan
 from ..elementwise import Work
+from ..host import needs_room
 from . import storage
 
 
@@ -75,14 +75,9 @@ class _Plan(plans.Plan):
     def __init__(self, work: Work) -> None:
         self.work, self.config, self.space = work, {}, {}
 
-    def run(self, buffers: tuple[Any, ...]) -> None:
-        try:
-            self._evaluate(buffers)
-        except MemoryError as error:
-            raise OutOfMemory(f"{error}. The 'cpu' device needs no temporaries") from None
-
+    @needs_room
     @np.errstate(all="ignore")
-    def _evaluate(self, buffers: tuple[Any, ...]) -> None:
+    def run(self, buffers: tuple[Any, ...]) -> None:
         work, remaining, arrays = self.work, iter(buffers), []
         for i, place in enumerate(work.inputs):
             if place is None or i in work.formula.tables:

@@ -11,6 +11,7 @@ from ...kernel import F32, I32, I64, U8, Pointer, Type, Value
 from ...kernel.eager import EagerBuilder
 from ...layout import Layout
 from ..access import storage
+from ..host import needs_room
 
 _CHUNK = 1 << 15  # keeps the temporaries in cache
 
@@ -24,6 +25,7 @@ def view(layout: Layout, data: np.ndarray, type: Type) -> np.ndarray:
     return np.ndarray(layout.shape, type, raw, layout.offset * type.itemsize, strides)
 
 
+@needs_room
 def _each(
     layout: Layout, data: np.ndarray, type: Type, read: Callable[[Pointer, Value], Value]
 ) -> np.ndarray:
@@ -68,6 +70,7 @@ def values(layout: Layout, buffers: Sequence[np.ndarray]) -> np.ndarray:
     return stored.view(dtype.numpy)
 
 
+@needs_room
 def pack(scalar: Scalar, codes: np.ndarray) -> np.ndarray:
     """The bytes that hold codes in row-major order."""
     flat = np.ascontiguousarray(codes, scalar.code).reshape(-1).view(U8)

@@ -102,6 +102,21 @@ def test_random_geometry(types, each_isa):
         assert error(got, by_definition(wide(x), dense, **options)) <= limit
 
 
+@pytest.mark.parametrize("shape", [(2, 7, 10, 19, 21), (1, 3, 3, 32, 32)])
+@pytest.mark.parametrize("types", ["uint8 uint8", "float32 float16"])
+def test_winograd(types, shape):
+    rng, (x_type, w_type) = np.random.default_rng(4), types.split()
+    x, w = operand(rng, x_type, shape[:4]), operand(rng, w_type, (shape[4], 3, 3, shape[3]))
+    padding, shift = [(2, 0), (1, 0)], 7 * ("int" in x_type)
+    want = by_definition(wide(x) - shift, wide(w), (1, 1), padding, (1, 1))
+    if shift:
+        x = tk.frombuffer(x.numpy(), tk.affine(x_type, scale=1, zero_point=shift), x.shape)
+    for config in ({}, {"mr": 3, "mc": 7, "nc": 1, "threads": 3}):
+        options = {"precision": "high", "config": {"family": "winograd"} | config}
+        got = tk.conv2d(guarded(x), w, padding=padding, **options)
+        assert error(got, want) <= (0 if shift else 3e-6)
+
+
 def test_weights_of_any_kind_and_order(device):
     rng = np.random.default_rng(2)
     x = rng.standard_normal((1, 32, 6, 7), "f4").transpose(0, 2, 3, 1)

@@ -197,6 +197,12 @@ def test_half_sums_in_float32(device):
     assert ((a @ a.T).numpy() == 4100).all()  # float16 sums would stop at 2048
 
 
+@pytest.mark.parametrize("device", ["cpu", "opencl"], indirect=True)
+def test_half_sums_on_request(device):
+    a = tk.asarray(np.ones((32, 4100), "f2"), device=device)
+    assert (tk.matmul(a, a.T, config={"accumulator": "float16"}).numpy() == 2048).all()
+
+
 def test_fully_connected(rng):
     x, w = rng.standard_normal((2, 3, 64), "f4"), operand(rng, "q8_0", (5, 64))
     bias = rng.standard_normal(5, "f4")

@@ -19,19 +19,19 @@ def _family(product: Product, isa: Isa) -> str:
     names, weights = schemes.families(product, isa), schemes.codes(product, isa)
     top = weights.integers.top if weights and weights.integers else 255
     rows = product.sizes[0]
-    slow_bytes = "int16" in names and simd.widens_bytes(isa, 255, schemes.reach(product))
+    slow_bytes = "int8" in names and simd.widens_bytes(isa, 255, schemes.reach(product))
     wanted = {
         "amx_bfloat16": rows >= (24 if "scaled_int8" in names else 8 if weights else 3),
         "amx_split": rows >= 24,
         "amx_int8": rows >= 4,
-        "scaled_int8": rows < 96 or not ("scaled_int16" in names and simd.widens_bytes(isa, top)),
+        "scaled_int8": rows < 48 or not ("scaled_int16" in names and simd.widens_bytes(isa, top)),
         "int8": rows < 3 or not slow_bytes,
         "scaled_int16": rows >= 20,
     }
     return next(name for name in names if wanted.get(name, True))
 
 
-def _least_waste(size: int, options: Iterable[int], width: int = 1) -> int:
+def least_waste(size: int, options: Iterable[int], width: int = 1) -> int:
     """The tile size that covers `size` soonest; a larger one does a little more per cycle."""
     return min(options, key=lambda each: -(-size // (each * width)) * (each + 1))
 
@@ -41,31 +41,27 @@ def _tile(product: Product, isa: Isa, family: str, unpack: bool) -> tuple[int, i
     (m, n), roomy = product.sizes[:2], isa.registers == 32
     if "amx" in family:
         return 16 * (1 + (m > 16)), 1 + (n > 16)
-    if (
-        family.endswith("int8")
-        and not simd.has_byte_dots(isa)
-        or family == "scaled_int8"
-        and not roomy
-    ):
-        return _least_waste(m, range(1, 6 if unpack and family != "int8" else 5)), 2
+    if family.endswith("int8") and not simd.has_byte_dots(isa):  # sums in 16 bits take registers
+        return least_waste(m, range(1, 6 if unpack and family != "int8" else 5)), 4 if m == 1 else 2
     if family == "scaled_int8" or (not unpack and schemes.codes(product, isa)):
-        rows = _least_waste(m, range(1, 7))
+        rows = least_waste(m, range(1, 7 if roomy or family == "float32" else 4))
         if roomy:
             return rows, 4 if rows <= 2 else 3 if rows <= 4 else 2
-        return rows, 2 if rows <= 2 else 1
-    panels = _least_waste(n, range(1, 5 if roomy else 3), schemes.lanes(isa, family))
+        return rows, 2 if rows <= 2 or family == "scaled_int8" else 1
+    panels = least_waste(n, range(1, 5 if roomy else 3), schemes.lanes(isa, family))
     most = 6 if panels == 4 or not roomy else 8
-    return _least_waste(m, range(1, most + 1)), panels
+    return least_waste(m, range(1, most + 1)), panels
 
 
-def _even_blocks(size: int, most: int, multiple: int) -> int:
+def even_blocks(size: int, most: int, multiple: int) -> int:
     """A block size of at most about `most` that leaves no short last block."""
     blocks = max(-(-size // most), 1)
     return max(-(-size // (blocks * multiple)), 1) * multiple
 
 
 def _element_bytes(family: str) -> int:
-    return {"8": 1, "6": 2, "4": 8}.get(family[-1], 4)
+    """Of a packed value; `amx_split` takes two bfloat16."""
+    return {"t8": 1, "16": 2, "64": 8}.get(family[-2:], 4)
 
 
 def _threads(product: Product, isa: Isa, family: str, most: int) -> int:
@@ -80,32 +76,29 @@ def _blocks(product: Product, isa: Isa, streams: bool, config: Config) -> Config
     """A chunk of columns fills half the L2 cache, and a tile's rows of it stay in L1."""
     (m, n, k, batches), family = product.sizes, config["family"]
     element, cache = _element_bytes(family), 32768 * isa.lanes
-    kc = _even_blocks(k, 4096 if streams else 2048 // element, 64)
+    kc = even_blocks(k, 4096 if streams else (1024 if "amx" in family else 2048) // element, 64)
     kc = config.get("kc", SPAN if family == "scaled_int16" else kc)
     nc = 256 if streams else min(max(cache // (min(kc, max(k, 1)) * element), 64), 512)
     mc = min(max(_ROW_BLOCK_BYTES // max(k * element, 1), 32), 384)
-    tasks = (
-        1 if config["threads"] == 1 else -(-config["threads"] * (2 if streams else 4) // batches)
-    )
+    threads = config["threads"]
+    tasks = 1 if threads == 1 else -(-threads * (2 if streams else 4) // batches)
     if m > n:
         mc = max(min(mc, -(-m // tasks)), 4 * config["mr"])
-    mc = _even_blocks(m, mc, config["mr"])
+    mc = even_blocks(m, mc, config["mr"])
     column_blocks = -(-tasks // -(-m // mc))
-    nc = _even_blocks(n, min(nc, -(-n // column_blocks)), config["nr"])
+    nc = even_blocks(n, min(nc, -(-n // column_blocks)), config["nr"])
     return {"mc": mc, "nc": nc, "kc": kc}
 
 
 def configure(product: Product, isa: Isa, threads: int, chosen: Config) -> Config:
+    if chosen.get("accumulator") == "float16":  # one chunk, so that no sum is kept in float32
+        chosen = {"family": "float32", "kc": min(max(product.sizes[2], 1), 65536)} | chosen
     m, family = product.sizes[0], chosen.get("family") or _family(product, isa)
     schemes.check_choices(product, isa, family, chosen)
     unpack = chosen.get("unpack", int(m > {"scaled_int8": 24, "float32": 6}.get(family, 0)))
     rows, panels = _tile(product, isa, family, unpack)
-    config = {
-        "family": family,
-        "unpack": unpack,
-        "mr": rows,
-        "nr": panels * schemes.lanes(isa, family),
-    }
+    columns = panels * schemes.lanes(isa, family)
+    config = {"family": family, "unpack": unpack, "mr": rows, "nr": columns}
     config |= {"threads": _threads(product, isa, family, threads)} | chosen
     stored, arithmetic = schemes.arithmetic(product, isa, config)
     streams = product.keeps and m <= config["mr"] and stored == arithmetic.panel

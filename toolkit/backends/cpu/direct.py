@@ -7,6 +7,7 @@ from itertools import product as pairs
 
 from ... import plans
 from ...kernel import Index, Value, Variable
+from ...kernel.isa import Isa
 from ...kernel.llvm import LLVMBuilder
 from ..access import Run
 from ..operands import Operands, unravel
@@ -15,17 +16,22 @@ from . import runtime, workspace
 from .pool import MAX_THREADS
 from .workspace import area, round_up
 
+PARAMETERS = {"nc", "threads"}
 _MOST_ROWS = 4
 _CHUNK = 8192  # summing by chunks keeps errors small
 _ROWS_AT_ONCE = 8
 _VALUES_PER_THREAD = 50_000
 
 
-def applies(product: Product) -> bool:
+def applies(product: Product, isa: Isa) -> bool:
     b = product.shapeless.b
     readable = b.strides[-1] == 1 or (b.strides[-2] == 1 and b.dtype.block_size == 1)
     few = product.sizes[0] <= _MOST_ROWS and not product.window
     return few and readable and product.epilogue.sums.kind == "f"
+
+
+def is_fastest(product: Product, isa: Isa) -> bool:
+    return not product.keeps or product.sizes[1] < 4
 
 
 def _dots(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from ...dtypes import Affine, Scalar
-from ...dtypes.scalar import BFLOAT16, FLOAT32
+from ...dtypes.scalar import BFLOAT16, FLOAT16, FLOAT32
 from ...kernel import F32, I8, I16, I32, U16, Index, Pointer, Type, Value, Variable
 from ...kernel.llvm import LLVMBuilder
 from ..access import Access, Run, storage
@@ -86,7 +86,10 @@ class Family:
             for row, line in zip(rows, sums, strict=True):
                 value = self.place(row, at + i)[0]
                 for total, vector in zip(line, vectors, strict=True):
-                    total.value = k.mad(value, vector, total.value)
+                    total.value = self.mad(value, vector, total.value)
+
+    def mad(self, a: Value, b: Value, total: Value) -> Value:
+        return a.k.mad(a, b, total)
 
     def settled(self, totals: Value, row: Pointer, panel: Pointer) -> Value:
         """A chunk's share of the sums."""
@@ -97,6 +100,17 @@ class Family:
     ) -> Value:
         """The sums that the epilogue expects, from those of the packed operands."""
         return sums
+
+
+@dataclass(frozen=True)
+class HalfSums(Family):
+    """Every operand and every sum rounded to float16, as on mobile GPUs: for study, not speed."""
+
+    def mad(self, a: Value, b: Value, total: Value) -> Value:
+        def half(value: Value) -> Value:
+            return FLOAT16.decode(FLOAT16.encode(value))
+
+        return half(a.k.mad(half(a), half(b), total))
 
 
 @dataclass(frozen=True)
@@ -194,7 +208,7 @@ class SplitBFloat16(Family):
         for at in k.range(0, operands.K, 32):
             values = [self.place(row, at + i).load(0, 16) for i in (0, 16)]
             for i, value in enumerate(values):
-                for half, part in enumerate(split(k, value)):
+                for half, part in enumerate(split(value)):
                     self.place(row, at).view(U16).store(
                         32 * half + 16 * i, simd.to_bfloat16(k, part)
                     )

@@ -13,7 +13,7 @@ from ... import plans
 from ...kernel import U8
 from ..host import allocate
 from ..product import Product
-from . import defaults, depthwise, direct, runtime, schemes, workspace
+from . import defaults, depthwise, direct, runtime, schemes, winograd, workspace
 from .code_panels import CodePanel
 from .gemm import Scheme, gemm, pack_weights
 from .panels import SPAN, UNIT, ScaledPanel
@@ -21,6 +21,7 @@ from .rows import ROW_HEADER, row_parameters
 from .workspace import odd_lines, round_up
 
 _PACKED_COPIES = 3  # a weight's storage, times this, bounds what it keeps packed
+_SPECIAL = {"direct": direct, "winograd": winograd}  # families with a driver of their own
 _IGNORED = np.zeros(1, U8)
 
 
@@ -109,11 +110,15 @@ class _Gemm(plans.Plan):
 def plan(product: Product, config: plans.Config) -> plans.Plan:
     if product.window and product.window.depthwise:
         return depthwise.Plan(product, config)
-    if direct.applies(product):
-        cheaper = (not product.keeps or product.sizes[1] < 4) and config.keys() <= {"nc", "threads"}
-        if config.get("family") == "direct" or cheaper:
-            return direct.Plan(product, config)
-    found = _Gemm(product, config)
-    if product.b.dtype.block_size > 4 and not isinstance(found.scheme.stored, CodePanel):
-        return _Gemm(replace(product, keeps=False), config)  # that copy would be a decoded one
+    isa, family = runtime.isa(), config.get("family")
+    special = {name: kind for name, kind in _SPECIAL.items() if kind.applies(product, isa)}
+    for name, kind in special.items():
+        if family == name or (config.keys() <= kind.PARAMETERS and kind.is_fastest(product, isa)):
+            found: plans.Plan = kind.Plan(product, config)
+            break
+    else:
+        found = _Gemm(product, config)
+        if product.b.dtype.block_size > 4 and not isinstance(found.scheme.stored, CodePanel):
+            found = _Gemm(replace(product, keeps=False), config)  # a kept copy would be decoded
+    found.space = {"family": [*schemes.families(product, isa), *special]} | found.space
     return found

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ...dtypes import Scalar
 from ...dtypes.scalar import BFLOAT16, SCALARS
-from ...kernel import F32, I8, I32, U8, U16, Index, Pointer, Value, transpose
+from ...kernel import F32, I8, I32, U8, U16, U32, Index, Pointer, Type, Value, transpose
 from ...kernel.llvm import LLVMBuilder
 from ..access import Access, Run, storage
 from ..operands import Operands
@@ -89,8 +89,12 @@ class DensePanel(Panel):
     def size(self, depth: Index) -> Index:
         return (depth * self.element.block_bytes + 4 * (self.element is BYTES)) * self.lanes
 
+    @property
+    def line_type(self) -> Type:
+        return I32 if self.depth > 1 else self.element.word
+
     def line(self, panel: Pointer, at: Index) -> Pointer:
-        return (panel + self.size(at)).view(I32 if self.depth > 1 else self.element.word)
+        return (panel + self.size(at)).view(self.line_type)
 
     def words(self, panel: Pointer, at: Index) -> Value:
         return self.line(panel, at).load(0, self.lanes)
@@ -168,9 +172,8 @@ class DensePanel(Panel):
         """Store decoded values for the positions of K from `at`."""
         for i, value in enumerate(values):
             if self.depth == 2:
-                low, high = (simd.to_bfloat16(k, x).cast(I32) for x in (value, next(values)))
-                value = low | high << 16
-            self.line(to, at + i * self.depth).store(0, value)
+                value = _shortened(value) >> 16 | _shortened(next(values))
+            self.line(to, at + i * self.depth).store(0, value.view(self.line_type))
 
 
 @dataclass(frozen=True)
@@ -181,7 +184,7 @@ class SplitPanel(DensePanel):
         return depth * 4 * self.lanes
 
     def fill(self, k: LLVMBuilder, to: Pointer, at: Value, values: Iterator[Value]) -> None:
-        parts = zip(*(split(k, value) for value in values), strict=True)
+        parts = zip(*(split(value) for value in values), strict=True)
         for half, part in enumerate(parts):
             DensePanel(self.lanes, BFLOAT16).fill(k, to, 2 * at + 32 * half, iter(part))
 
@@ -248,9 +251,14 @@ def bfloat16_words(k: LLVMBuilder, tensor: Access, run: Run) -> Value:
     return words
 
 
-def split(k: LLVMBuilder, value: Value) -> tuple[Value, Value]:
+def _shortened(value: Value) -> Value:
+    """The bits of a near bfloat16. Raising and cutting errs 6% more than rounding, in two steps."""
+    return (value * (1 + 2**-8.5)).view(U32) & 0xFFFF0000
+
+
+def split(value: Value) -> tuple[Value, Value]:
     """Two bfloat16 numbers, still as float32, whose sum holds 16 bits of the value."""
-    nearest = BFLOAT16.decode(simd.to_bfloat16(k, value))
+    nearest = _shortened(value).view(F32)
     return nearest, value - nearest
 
 

@@ -12,7 +12,16 @@ from ..access import storage
 from ..product import Product
 from . import simd
 from .code_panels import CodePanel, code_panel
-from .families import BFloat16, Bytes, Family, ScaledBytes, ScaledShorts, Shorts, SplitBFloat16
+from .families import (
+    BFloat16,
+    Bytes,
+    Family,
+    HalfSums,
+    ScaledBytes,
+    ScaledShorts,
+    Shorts,
+    SplitBFloat16,
+)
 from .gemm import Scheme
 from .panels import BYTES, SHORTS, SPAN, DensePanel, Panel, ScaledPanel, SplitPanel
 from .pool import MAX_THREADS
@@ -32,13 +41,13 @@ def reach(product: Product) -> int:
 def families(product: Product, isa: Isa) -> list[str]:
     """Those within the product's precision, the fastest for many rows first."""
     a, b, sums = product.a.dtype, product.b.dtype, product.epilogue.sums
-    tiles, pairs = isa.name == "amx", isa.has("ssse3")
+    tiles = isa.name == "amx"
     if sums.kind != "f":
         bytes_ = sums == I32 and max(storage(a).bits, storage(b).bits) <= 8
         names = {
             "amx_int8": bytes_ and tiles,
             "int8": bytes_,
-            "int16": bytes_ and pairs,
+            "int16": bytes_,
             "float32": product.bound <= 2**24,
             "float64": product.bound <= 2**53,
             "int64": True,
@@ -52,7 +61,7 @@ def families(product: Product, isa: Isa) -> list[str]:
             "amx_split": tiles and product.precision != "highest",
             "scaled_int8": fast and bool(weights and weights.integers) and not product.window,
             "bfloat16": isa.has("avx512bf16") and a is b is BFLOAT16,
-            "scaled_int16": fast and pairs,
+            "scaled_int16": fast and isa.has("ssse3"),
             "float32": True,
         }
     return [name for name, allowed in names.items() if allowed]
@@ -80,7 +89,8 @@ def arithmetic(product: Product, isa: Isa, config: Config) -> tuple[Panel, Famil
     if name == "scaled_int16":
         return stored, ScaledShorts(ScaledPanel(lanes, SHORTS))
     if name == "float32":
-        return stored, Family(dense if config["unpack"] else stored)
+        kind = HalfSums if config.get("accumulator") == "float16" else Family
+        return stored, kind(dense if config["unpack"] else stored)
     return stored, BFloat16(dense)
 
 
@@ -91,8 +101,11 @@ def lanes(isa: Isa, family: str) -> int:
 def check_choices(product: Product, isa: Isa, family: str, chosen: Config) -> None:
     names, tiles, width = families(product, isa), "amx" in str(family), lanes(isa, str(family))
     check({"family": family}, {"family": names})
+    if "accumulator" in chosen and product.epilogue.sums != F32:
+        raise BadConfig(f"this product sums in {product.epilogue.sums}; leave accumulator out")
     check(chosen, {
         "family": names,
+        "accumulator": ["float32", "float16"][: 1 + (family == "float32")],
         "unpack": [0, 1] if family in ("float32", "scaled_int8") else [1],
         "mr": [16, 32] if tiles else range(1, 17),
         "nr": [width * panels for panels in range(1, 3 if tiles else 9)],
@@ -105,18 +118,18 @@ def check_choices(product: Product, isa: Isa, family: str, chosen: Config) -> No
 
 
 def space(product: Product, isa: Isa, threads: int, config: Config) -> Space:
-    """The values worth trying."""
-    names, rows, width = families(product, isa), product.sizes[0], lanes(isa, config["family"])
-    heights = [1, 2, 3, 4, 5, 6, 8, 12] + [16, 32] * any("amx" in name for name in names)
-    unpacks = product.b.dtype.bits < 32 and product.epilogue.sums == F32
+    """The values worth trying within a family."""
+    family, rows, width = config["family"], product.sizes[0], lanes(isa, config["family"])
+    tiles, reals = "amx" in family, product.epilogue.sums == F32
+    heights = [16, 32] if tiles else [1, 2, 3, 4, 5, 6, 8, 12]
+    unpacks = reals and product.b.dtype.bits < 32 and family in ("float32", "scaled_int8")
     return {
-        "family": names,
         "unpack": [0, 1] if unpacks else [1],
         "mr": [height for height in heights if height < 2 * rows or height == config["mr"]],
-        "nr": [width * panels for panels in (1, 2, 3, 4)],
+        "nr": [width * panels for panels in range(1, 3 if tiles else 5)],
         "mc": [48, 96, 192, 384, 768],
         "nc": [64, 128, 256, 512],
-        "kc": [128, 256, 512, 1024, 4096],
+        "kc": [SPAN] if family == "scaled_int16" else [128, 256, 512, 1024, 4096],
         "prefetch": [0, 512, 1024, 2048],
         "threads": sorted({1, threads}),
     }

@@ -100,6 +100,8 @@ class Device:
         self.name, self.info = name, _hardware()[names().index(name)]
         with reporting(name, "start"):
             self.context = cl.Context([self.info])
+            # Drivers cache builds. pyopencl's own cache fails, with a traceback on each build.
+            vars(self.context)["cache_dir"] = False
             profiling = cl.command_queue_properties.PROFILING_ENABLE
             self.queue = cl.CommandQueue(self.context, properties=profiling)
         # The queue runs in order, so memory can be reused as soon as its tensor is gone.

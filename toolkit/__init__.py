@@ -108,6 +108,7 @@ _LAZY = {
     "models": "models",
     "parameters": "tuning.timing",
     "plots": "ui.plots",
+    "quantization_benchmark": "tuning.quantizers",
     "read_shapes": "files.shapes",
     "results": "tuning.exports",
     "roofline": "tuning.roofline",

@@ -55,26 +55,49 @@ def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -
     for name, layout in zip(names, inputs, strict=True):
         scalars |= access.scalars(name, layout)
         buffers += access.buffers(name, layout.dtype)
-    args = format, None if closed else effort, *map(access.form, inputs)
+    source, items = inputs[0], -(-blocks // lanes)
     cost = format.block_size * (2 if closed else 4 + 20 * effort**2)
-    if closed and lanes > 1 and _has_plain_bytes(format):
-        args = format, access.form(inputs[0])
-        return Work(
-            encode_bytes, args, -(-blocks // (lanes * _SETS)), cost * _SETS, buffers, scalars
-        )
-    return Work(encode, args, -(-blocks // lanes), cost, buffers, scalars)
+    across = lanes > 1 and is_transposed(source) and source.shape[0] >= lanes
+    if across:
+        items = -(-source.shape[0] // lanes) * (blocks // source.shape[0])
+    elif closed and lanes > 1 and _has_plain_bytes(format):
+        items, form = -(-items // _SETS), access.form(source)
+        return Work(encode_bytes, (format, form), items, cost * _SETS, buffers, scalars)
+    args = format, None if closed else effort, across, *map(access.form, inputs)
+    return Work(encode, args, items, cost, buffers, scalars)
+
+
+def is_transposed(layout: Layout) -> bool:
+    """Whether a matrix's columns lie in order, so that a vector is best loaded across its rows."""
+    plain = isinstance(layout.dtype, Scalar) and not layout.dtype.is_packed
+    return plain and len(layout.axes) == 2 and layout.axes[0].stride == 1
 
 
 def encode(
-    k: Builder, item: Value, lanes: int, format: Block, effort: int | None, *forms: Form
+    k: Builder,
+    item: Value,
+    lanes: int,
+    format: Block,
+    effort: int | None,
+    across: bool,
+    *forms: Form,
 ) -> None:
-    """Without an effort, by the format's rule."""
-    batch, last = Batch(k, format, lanes), k.parameter("blocks") - 1
+    """Without an effort, by the format's rule. Lanes take blocks along a row, or `across` rows."""
+    batch, source, size = Batch(k, format, lanes), Access(k, "values", forms[0]), format.block_size
+    first, step = item * lanes, k.to_index(1)
 
     def block(lane: Index) -> Value:
-        return k.min(item * lanes + lane, last)  # spare lanes repeat the last block
+        return k.min(first + step * lane, k.parameter("blocks") - 1)  # spare lanes repeat the last
 
-    _read(Access(k, "values", forms[0]), block, batch.values)
+    if across:
+        rows, step = k.parameter("size0"), k.parameter("size1") // size
+        strips = (rows + (lanes - 1)) // lanes
+        row, column = k.min(item % strips * lanes, rows - lanes), item // strips
+        first = row * step + column
+        for i in k.range(size):
+            batch.values[i] = source.values(Run([row, column * size + i], 0, lanes)).cast(F32)
+    else:
+        _read(source, block, batch.values)
     batch.require(_are_finite(batch.values))
     if len(forms) > 1:
         batch.weights = batch.column(format.block_size)
@@ -114,7 +137,7 @@ def encode_bytes(k: Builder, item: Value, lanes: int, format: Block, form: Form)
         top = functools.reduce(k.max, transpose([tops[i + lane] for lane in range(lanes)]))
         scale = top.view(F32) / format.code.ladder[-1]
         factors[i], scales[i] = k.min(2 * inverse(scale), LARGEST), format.scale.encode(scale)
-        _report(~(scale <= format.scale.ladder[-1]), lambda lane, i=i: first + i + lane)
+        _report(~(scale <= format.scale.ladder[-1]), (first + i).__add__)
     for i in k.range(count):
         out, factor = k.buffer("out", U8) + (first + i) * format.block_bytes, factors[i]
         if form.strides == (1,) and isinstance(form.dtype, Scalar):

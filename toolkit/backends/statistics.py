@@ -1,6 +1,7 @@
 """The kernel that affine scales are fitted with: two statistics of the values under each scale.
 
-A work-item reduces one segment of the last axis, all of whose values share a scale.
+A work-item reduces one segment of the last axis, all of whose values share a scale. Where the axis
+before that one is the denser, it reduces a segment in each lane.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from ..dtypes import Affine
-from ..kernel import F32, I32, Builder, Value
+from ..kernel import F32, I32, Builder, Index, Value
 from ..layout import Layout
 from . import access
 from .access import Access, Form, Run
@@ -17,7 +18,7 @@ from .encode import Work, coordinates, sizes
 
 
 def measuring(
-    statistic: str, dtype: Affine, inputs: Sequence[Layout], scales: Layout, length: int
+    statistic: str, dtype: Affine, inputs: Sequence[Layout], scales: Layout, length: int, lanes: int
 ) -> Work:
     """`inputs` are the values and perhaps their importance; `scales` lays out tables over them."""
     *outer, row = scales.shape
@@ -28,47 +29,81 @@ def measuring(
     for name, layout in zip(["values", "weights"], inputs, strict=False):
         scalars |= access.scalars(name, layout)
         buffers += access.buffers(name, layout.dtype)
-    args = statistic, dtype, length % 16 == 0 or segments == 1, *map(access.form, inputs)
+    axis: int | None = -1 if length % 16 == 0 or segments == 1 else None
+    if outer and lanes > 1 and inputs[0].axes[-2].stride == 1:
+        axis, scalars["width"] = -2, outer[-1]
+        outer[-1] = scalars[f"size{len(outer) - 1}"] = -(-outer[-1] // lanes)
+    args = statistic, dtype, axis, *map(access.form, inputs)
     return Work(measure, args, math.prod(outer) * segments, 10 + length // 8, buffers, scalars)
 
 
+def _terms(
+    k: Builder, run: Run, statistic: str, dtype: Affine, forms: Sequence[Form], a: Value, b: Value
+) -> tuple[Value, Value]:
+    """What a run of values adds to the two statistics."""
+    x = Access(k, "values", forms[0]).values(run).cast(F32)
+    if statistic == "bounds":
+        return x, k.where(abs(x) < math.inf, x, math.inf)
+    if statistic == "error":
+        level = x * (1 / a)
+        error = level - k.clip(k.call("rint", level), dtype.storage.min - b, dtype.storage.max - b)
+        weight = Access(k, "weights", forms[1]).values(run) if forms[1:] else 1
+        return error * error * weight, error * error
+    x = abs(x) if statistic == "magnitudes" else x
+    return (x <= a).cast(F32), (x <= b).cast(F32)
+
+
 def measure(
-    k: Builder, item: Value, lanes: int, statistic: str, dtype: Affine, aligned: bool, *forms: Form
+    k: Builder,
+    item: Value,
+    lanes: int,
+    statistic: str,
+    dtype: Affine,
+    axis: int | None,
+    *forms: Form,
 ) -> None:
     """Write two numbers for the segment, given its entries `a` and `b` in two tables.
+
+    Lanes run along `axis`; without one, the kernel is scalar.
 
     "bounds": the least and greatest value; NaN and infinity give an infinite greatest.
     "counts": how many values are at most `a`, and at most `b`.
     "magnitudes": the same for magnitudes.
     "error": the weighted squared error, in steps, with scale `a` and zero point `b`.
     """
-    lanes, rank, length = lanes if aligned else 1, len(forms[0].strides), k.parameter("length")
-    *outer, segment = at = coordinates(k, item, rank)
-    entry = sum(k.parameter(f"table_stride{axis}") * at[axis] for axis in range(rank))
+    lanes, rank, length = lanes if axis else 1, len(forms[0].strides), k.parameter("length")
+    *outer, segment = coordinates(k, item, rank)
+    at: list[Index] = [*outer, segment]
+    if axis == -2:  # spare lanes repeat the last one's table entries, and store nothing
+        outer[-1] *= lanes
+        width = k.parameter("width")
+        at[-2] = k.min(k.iota(lanes, k.index) + outer[-1], width - 1)
+    entry = sum(k.parameter(f"table_stride{i}") * at[i] for i in range(rank))
     a, b = k.buffer("first", F32)[entry], k.buffer("second", F32)[entry]
     starts = (math.inf, -math.inf) if statistic == "bounds" else (0, 0)
     combine = (k.min, k.max) if statistic == "bounds" else (Value.__add__,) * 2
     totals = [k.variable(k.constant(start, F32, lanes)) for start in starts]
 
     def take(run: Run) -> None:
-        x = Access(k, "values", forms[0]).values(run).cast(F32)
-        if statistic == "bounds":
-            terms = x, k.where(abs(x) < math.inf, x, math.inf)
-        elif statistic == "error":
-            level = x * (1 / a)
-            low, high = dtype.storage.min - b, dtype.storage.max - b
-            error = level - k.clip(k.call("rint", level), low, high)
-            weight = Access(k, "weights", forms[1]).values(run) if forms[1:] else 1
-            terms = error * error * weight, error * error
-        else:
-            x = abs(x) if statistic == "magnitudes" else x
-            terms = (x <= a).cast(F32), (x <= b).cast(F32)
+        terms = _terms(k, run, statistic, dtype, forms, a, b)
         for total, join, term, start in zip(totals, combine, terms, starts, strict=True):
             if run.count is not None:
                 term = k.where(k.iota(lanes) < k.to_index(run.count).cast(I32), term, start)
             total.value = join(total.value, term)
 
-    first = segment * length
+    first, out = segment * length, k.buffer("out", F32)
+    if axis == -2:
+        left, stop = width - outer[-1], k.min(first + length, k.parameter("row"))
+        for whole, count in (left >= lanes, None), (left < lanes, left):
+            with k.when(whole):
+                for i in k.range(first, stop):
+                    take(Run([*outer, i], -2, lanes, count))
+        segments = k.parameter(f"size{rank - 1}")
+        slab = item // (segments * k.parameter(f"size{rank - 2}"))
+        place = 2 * ((slab * width + at[-2]) * segments + segment)
+        for n, total in enumerate(totals):
+            out.store(place + n, total.value, left)
+        return
     for i in k.range(0, length, lanes):
         left = k.min(length, k.parameter("row") - first) - i
         with k.when(left >= lanes):
@@ -76,5 +111,5 @@ def measure(
         if lanes > 1:
             with k.when((left > 0) & (left < lanes)):
                 take(Run([*outer, first + i], -1, lanes, left))
-    for i, (total, join) in enumerate(zip(totals, combine, strict=True)):
-        k.buffer("out", F32)[2 * item + i] = k.fold(join, total.value)
+    for n, (total, join) in enumerate(zip(totals, combine, strict=True)):
+        out[2 * item + n] = k.fold(join, total.value)

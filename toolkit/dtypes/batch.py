@@ -6,6 +6,7 @@ Lanes never meet, so a fitter reads like scalar code for one block, and runs at 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -165,4 +166,4 @@ class Batch:
                 if shift + width > 32:
                     pieces[word + 1].append(bits.view(U32) >> 32 - shift)
         zero = self.k.constant(0, U32, self.lanes)
-        return [functools.reduce(Value.__or__, each or [zero]) for each in pieces]
+        return [functools.reduce(operator.or_, each or [zero]) for each in pieces]

@@ -57,7 +57,8 @@ def candidates(format: Block, depth: int) -> np.ndarray:
         return np.array([(1, 0), *pairs], F32)
     if depth == 1:
         count = min(4 + len(ladder) // 16, 10)
-        both = [np.linspace(-0.6 * inwards, 0.55 * outwards, count), [0.3 * (len(ladder) <= 8)]]
+        mirrored = np.array([0.3 if len(ladder) <= 8 else 0])
+        both = [np.linspace(-0.6 * inwards, 0.55 * outwards, count), mirrored]
     else:
         both = [np.linspace(-inwards, outwards, n) for n in ((10, 4), (40, 20))[depth - 2]]
     far = far_end(format.code)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import backends, plans
-from ..backends.feedback import SCRATCH, TILE, calibrating
+from ..backends.feedback import calibrating
+from ..backends.feedback.rows import SCRATCH, TILE
 from ..dtypes import Block, DType
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT32
@@ -43,6 +44,11 @@ class Hessian:
     Its diagonal grows by the fraction `damping`, so that chance correlations among the samples
     count for less. The default follows from `samples`, the number of rows of `x`.
     """
+
+    columns: int
+    damping: float
+    _mean: float
+    _matrix: np.ndarray  # damped, and divided by its mean diagonal
 
     def __init__(
         self, matrix: Any, *, samples: int | None = None, damping: float | None = None
@@ -88,7 +94,7 @@ class Hessian:
                     "inputs must be finite in float32"
                 )
             part = (part / largest).astype(F32)
-            total += (part.T @ part) * F64.type(largest) ** 2
+            total += (part.T @ part).astype(F64) * largest**2
         return cls(total, samples=len(x), damping=damping)
 
     def costs(self, dtype: Any = "q4_0") -> np.ndarray:
@@ -97,7 +103,7 @@ class Hessian:
         The order of the columns, and so the result, depends on the dtype's group size.
         """
         tables, result = self.factored(as_dtype(dtype)), np.empty(self.columns)
-        result[tables.order] = tables.costs * F64.type(self._mean)
+        result[tables.order] = tables.costs.astype(F64) * self._mean
         return result
 
     def _runs(self, dtype: DType) -> tuple[int, bool]:

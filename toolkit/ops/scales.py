@@ -39,16 +39,19 @@ def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, n
         axes = list(zip(places[0].axes, places[1].axes, strict=True))
         ranks = [(not t.stride, v.size > 1, -abs(v.stride)) for t, v in axes]
         order = sorted(range(len(axes)), key=ranks.__getitem__)
+    dense = [axis for axis in order[:-1] if places[1].axes[axis].stride == 1]
+    order = [axis for axis in order[:-1] if axis not in dense] + dense + order[-1:]
     table, *places = (each.with_axes(each.axes[axis] for axis in order) for each in places)
     *outer, row = table.axes
     length = min(length, row.size)
-    work = measuring(statistic, dtype.form, places, table, length)
+    backend = backends.module(device, "encode")
+    work = measuring(statistic, dtype.form, places, table, length, backend.lanes(device))
     steps = [np.arange(a.size) * a.stride for a in outer]
     owners = np.ravel(sum(np.ix_(*steps, np.arange(-(-row.size // length)) * row.stride)))
     size = inputs[0].size
     signature = f"{statistic} of {inputs[0].dtype} for {dtype}"
     problem = plans.Problem("fit", signature, (size,), device, size, inputs[0].nbytes)
-    plan = plans.make(problem, lambda _: backends.module(device, "encode").plan(device, work), ())
+    plan = plans.make(problem, lambda _: backend.plan(device, work), ())
     return plan, None if np.array_equal(owners, np.arange(len(owners))) else owners
 
 
@@ -114,7 +117,9 @@ class Statistics:
             scale = (high - low) / (storage.max - storage.min)
         scale = np.where(scale > 0, np.clip(scale, _TINY, _HUGE), 1).astype(F32)
         zero = middle if self.dtype.symmetric else storage.min - np.rint(low / scale)
-        return scale, np.clip(np.broadcast_to(zero, scale.shape), storage.min, storage.max)
+        zero = np.clip(np.broadcast_to(zero, scale.shape), storage.min, storage.max)
+        farthest = np.maximum(zero - storage.min, storage.max - zero)  # must decode to a number
+        return np.minimum(scale, (_HUGE * (1 - 2**-22) / farthest).astype(F32)), zero
 
     def least_error(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Shrink the ranges in ever finer steps: both ends together, then each by itself."""

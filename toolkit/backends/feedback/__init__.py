@@ -1,0 +1,65 @@
+"""The kernel that quantizes for the least error of a layer's output, with a row in each lane.
+
+A row's errors `e` cost `e @ H @ e`. Columns are taken in runs, in the order of a factor of `H`:
+
+1. Move a run's values to where they best cancel the errors so far, choose their scales, and round
+   them in turn, each making up for those before it. This is GPTQ's rule.
+2. Sweep over the runs again, moving one scale or one value at a time to its best storable place.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from ...dtypes import Affine, Block, Scalar
+from ...dtypes.batch import Batch, Column, inverse, runs, transform
+from ...dtypes.levels import Floats
+from ...dtypes.search import Group, Store, assign, is_raised, settle_units, stores, unit_of_size
+from ...kernel import F32, I32, Builder, Index, Pointer, Type, Value
+from ...layout import Layout
+from .. import access
+from ..access import Access, Form, Run
+from ..encode import Work, coordinates, sizes, write
+from .grids import BlockGrid, FixedGrid
+from .rows import Rows
+
+_SWEEPS = (0, 2, 5)
+
+
+def calibrating(
+    values: Layout, grid: Layout, effort: int, run: int, rows: range, lanes: int
+) -> Work:
+    """`grid` lays out the result. Unless that has blocks, "out" receives float32 values."""
+    scalars = sizes(values) | access.scalars("values", values) | access.scalars("grid", grid)
+    scalars |= {"first": rows.start, "last": rows.stop - 1, "columns": values.shape[-1]}
+    scalars["sweeps"] = _SWEEPS[effort]
+    buffers = ["out", "fault", "scratch", "order", "costs", "factor", "hessian"]
+    buffers += access.buffers("values", values.dtype) + access.buffers("grid", grid.dtype)
+    args = effort if isinstance(grid.dtype, Block) else 0, run, *map(access.form, (values, grid))
+    return Work(calibrate, args, -(-len(rows) // lanes), values.shape[-1] ** 2, buffers, scalars)
+
+
+def calibrate(
+    k: Builder, item: Value, lanes: int, effort: int, run: int, source: Form, result: Form
+) -> None:
+    rows, dtype = Rows(k, item, lanes, run, source), result.dtype
+    grid = BlockGrid(rows, dtype, effort) if isinstance(dtype, Block) else FixedGrid(rows, result)
+    targets, misses, slopes = rows.private(), rows.private(), rows.private()
+    for at in k.range(0, rows.length, run):
+        rows.factor.multiply(targets, rows.errors, 0, at, at)
+        for i in k.range(run):
+            targets[i] += rows.values[rows.column(at + i)]
+        rows.round_in_turn(at, targets, grid.choose(at, targets), misses)
+        for i in k.range(run):
+            rows.errors[at + i] = rows.values[rows.column(at + i)] - (targets[i] - misses[i])
+    for _ in k.range(k.parameter("sweeps")):
+        for at in k.range(0, rows.length, run):
+            rows.hessian.multiply(slopes, rows.errors, 0, rows.length, at)
+            rows.descend(at, slopes, grid.refit(at, slopes))
+    for position in k.range(rows.length):
+        rows.values[rows.column(position)] = rows.rounded(position)
+    grid.write()

@@ -9,21 +9,12 @@ A row's errors `e` cost `e @ H @ e`. Columns are taken in runs, in the order of 
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import TypeAlias
-
-from ...dtypes import Affine, Block, Scalar
-from ...dtypes.batch import Batch, Column, inverse, runs, transform
-from ...dtypes.levels import Floats
-from ...dtypes.search import Group, Store, assign, is_raised, settle_units, stores, unit_of_size
-from ...kernel import F32, I32, Builder, Index, Pointer, Type, Value
+from ...dtypes import Block
+from ...kernel import Builder, Value
 from ...layout import Layout
 from .. import access
-from ..access import Access, Form, Run
-from ..encode import Work, coordinates, sizes, write
+from ..access import Form
+from ..encode import Work, sizes
 from .grids import BlockGrid, FixedGrid
 from .rows import Rows
 

@@ -54,8 +54,6 @@ def _cells(line: str) -> list[str]:
 
 def _whole(cell: str) -> int:
     """The one whole number that a cell can mean."""
-    if cell.lower() in ("true", "false"):
-        raise ValueError(f"{cell!r} is not a number")
     readings = set()
     if (match := re.fullmatch(r"\+?(\d{1,18})([.,]0+)?", cell)) and not re.fullmatch(
         r"0\d\d", cell
@@ -89,7 +87,6 @@ def _records(
     margin = min((next(i for i, c in enumerate(cells) if c) for _, cells in lines), default=0)
     names, started = None, False
     for number, cells in lines:
-        digits = sum(bool(re.search(r"\d", cell)) for cell in cells)
         if header := _header(cells, needed):
             names = header
             if twice := [name for name in known if names.count(name) > 1]:
@@ -101,14 +98,8 @@ def _records(
                 )
             padded = dict(zip(names, [*cells, *[""] * len(names)], strict=False))
             yield number, {name: padded[name] for name in known if name in padded}
-        elif not started and digits < len(needed) and not cells[0][:1].isdigit():  # a title
-            if (
-                not has_header
-                and len(cells) in layouts
-                and all(cells)
-                and not digits
-                and _is_header_like(lines, cells)
-            ):
+        elif not started and _is_title(cells):
+            if not has_header and len(cells) in layouts and len(cells) == len(lines[-1][1]):
                 raise _fault(path, number, f"a header must name {', '.join(needed)}")
         elif len(cells) - margin in layouts:
             started = True
@@ -118,8 +109,10 @@ def _records(
             raise _fault(path, number, f"it has {len(cells) - margin} cells, and needs {counts}")
 
 
-def _is_header_like(lines: list[tuple[int, list[str]]], cells: list[str]) -> bool:
-    return any(len(other) == len(cells) for _, other in lines if other is not cells)
+def _is_title(cells: list[str]) -> bool:
+    """Words, rather than numbers with a slip in them."""
+    numbers = re.findall(r"\d+", " ".join(cells))
+    return len(numbers) < 3 and sum(cell.isdigit() for cell in cells) < min(len(cells), 2)
 
 
 def _fault(path: Path, number: int, cause: object) -> BadFile:

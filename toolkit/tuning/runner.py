@@ -225,6 +225,7 @@ class Runner:
             row |= {"seconds": statistics.median(each), "spread": spread(each)}
         fastest = min(range(len(rows)), key=lambda i: rows[i]["seconds"])
         tied = [i for i, each in enumerate(times) if not beats(times[fastest], each)]
+        level = (i for i in tied if rows[i]["seconds"] <= _MARGIN * rows[fastest]["seconds"])
+        won = 0 if 0 in tied else next(i for i in level if beats(times[i], times[0]))
         for i, row in enumerate(rows):
-            row["tie"] = i in tied and len(tied) > 1
-            row["won"] = i == (0 if 0 in tied else fastest)
+            row["tie"], row["won"] = i in tied and len(tied) > 1, i == won

@@ -65,7 +65,7 @@ def read(path: Path, query: str, wait: float = 30) -> list[Any]:
         # Readers of a write-ahead log need a file beside it, unless nobody can be writing.
         mode = "mode=ro" if os.access(path.parent, os.W_OK) else "immutable=1"
         uri = f"{path.absolute().as_uri()}?{mode}"
-        with contextlib.closing(sqlite3.connect(uri, wait, uri=True)) as connection:
+        with contextlib.closing(sqlite3.connect(uri, timeout=wait, uri=True)) as connection:
             return connection.execute(query).fetchall() if _check(connection, path) else []
 
 
@@ -77,7 +77,7 @@ class Store:
         with self._warning():
             path.parent.mkdir(parents=True, exist_ok=True)
             self._connection = connection = sqlite3.connect(
-                path, 30, isolation_level=None, check_same_thread=False
+                path, timeout=30, isolation_level=None, check_same_thread=False
             )
             if not _check(connection, path):
                 connection.executescript(_SCHEMA)

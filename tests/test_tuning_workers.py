@@ -1,0 +1,170 @@
+"""Whatever crashes or hangs, on this machine or on an executor's workers."""
+
+import ctypes
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import pytest
+from tuning_kernels import doubled, doubling, doubling_arguments, faults
+
+import toolkit as tk
+
+
+def until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("it never happened")
+
+
+def is_gone(pid):
+    try:
+        os.kill(pid, 0)
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] == "Z"
+    except (ProcessLookupError, FileNotFoundError):
+        return True
+
+
+def test_a_sweep_survives_bad_kernels_and_resumes(opencl):
+    def run():
+        space = faults("good", "endless", "typo", "wild", "also good")
+        options = {"reference": doubled, "timeout": 2, "workers": 1}
+        return tk.sweep(doubling(), *doubling_arguments(), space=space, **options).table
+
+    first = run()
+    assert list(first.status) == ["ok", "timeout", "build error", "crash", "ok"]
+    assert "nonsense" in first.reason[2] and ":4:" in first.reason[2]
+    assert list(first.seconds > 0) == [True, False, False, False, True] and not first.resumed.any()
+    again = run()
+    assert again.resumed.all() and again.seconds.equals(first.seconds)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-6])
+def test_broken_kernels_are_rejected_with_their_reasons(opencl, scale):
+    wanted = {
+        "good": ("ok", ""),
+        "nothing": ("unwritten", "left 64 of the 64"),
+        "zeros": ("wrong", "has 0 at"),
+        "tail": ("unwritten", "left 1 of the 64"),
+        "past": ("out of bounds", "wrote 1 past the end of argument 1"),
+        "before": ("out of bounds", "wrote 3 before the start of argument 1"),
+        "input": ("changed input", "argument 0"),
+        "reads past": ("wrong", r"has nan at \(63,\)"),
+        "also good": ("ok", ""),
+    }
+    options = {"space": faults(*wanted), "reference": doubled, "isolate": False}
+    runs = tk.sweep(doubling(), *doubling_arguments(scale), **options)
+    for row, (status, reason) in zip(runs, wanted.values(), strict=True):
+        assert row["status"] == status and re.search(reason, row["reason"])
+
+
+def test_a_callable_may_fail_in_any_way():
+    def call(how):
+        {
+            "fine": lambda: None,
+            "raise": lambda: 1 / 0,
+            "exit": sys.exit,
+            "fault": lambda: ctypes.string_at(8),
+            "hang": lambda: re.match("(a*)*b", "a" * 99),  # it never lets go of the interpreter
+        }[how]()
+
+    space = {"how": ["raise", "exit", "fault", "hang", "fine"]}
+    table = tk.sweep(call, space=space, timeout=0.5).table
+    assert list(table.status) == ["error", "error", "crash", "timeout", "ok"]
+    assert "ZeroDivisionError" in table.reason[0] and "Segmentation" in table.reason[2]
+
+
+def test_stop_ends_a_call_in_flight(tmp_path):
+    def call(n, marker=tmp_path / "pid"):
+        if n == 2:
+            marker.with_name("new").write_text(str(os.getpid()))
+            marker.with_name("new").rename(marker)
+            time.sleep(600)
+
+    runs = tk.sweep(call, space={"n": range(100)}, timeout=600, lazy=True)
+    thread = threading.Thread(target=runs.wait)
+    thread.start()
+    until((tmp_path / "pid").exists)
+    runs.stop()
+    thread.join()
+    assert list(runs.table.n) == [0, 1] and is_gone(int((tmp_path / "pid").read_text()))
+
+
+UNGUARDED = """
+import os, pathlib, re, sys
+import toolkit as tk
+print("started", flush=True)
+def call(n):
+    if n == 3 and not os.path.exists("pid"):
+        pathlib.Path("new").write_text(str(os.getpid()))
+        os.rename("new", "pid")
+        re.match("(a*)*b", "a" * 99)
+print(list(tk.sweep(call, space={"n": range(5)}, resume=True).table.resumed))
+"""
+
+
+def test_a_killed_script_leaves_no_worker_and_loses_only_the_config_in_flight(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    command = [sys.executable, "script.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as script:
+        until((tmp_path / "pid").exists)
+        script.kill()
+    until(lambda: is_gone(int((tmp_path / "pid").read_text())))
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert printed == "started\n[True, True, True, False, False]\n"
+
+
+def logging_call(folder):
+    def call(n):
+        start = time.time()
+        time.sleep(0.004)
+        with open(folder / str(n), "a") as log:
+            print(start, time.time(), file=log)
+
+    return call
+
+
+def assert_timings_are_alone(folder):
+    """A config's first call is its check, which may overlap with other checks only."""
+    calls = [
+        (*map(float, line.split()), i > 0)
+        for path in folder.iterdir()
+        for i, line in enumerate(path.read_text().splitlines())
+    ]
+    for ours in (call for call in calls if call[2]):
+        assert not [c for c in calls if c is not ours and c[0] < ours[1] and ours[0] < c[1]]
+
+
+def spawning(workers):
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+
+
+@pytest.mark.parametrize("kind", [ThreadPoolExecutor, spawning])
+def test_timings_on_one_host_never_overlap(kind, tmp_path):
+    with kind(2) as executor:
+        runs = tk.sweep(logging_call(tmp_path), space={"n": range(6)}, executor=executor)
+    assert list(runs.table.status) == ["ok"] * 6 and all(runs.table.host)
+    assert_timings_are_alone(tmp_path)
+
+
+def test_a_dask_cluster_may_lose_a_worker():
+    distributed = pytest.importorskip("distributed")
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with distributed.Client(**options, host="127.0.0.1", silence_logs=50) as client:
+        x, space = doubling_arguments()[0], {"unroll": [1, 2, 4, 8], "lanes": [1, 2, 4]}
+        victim = next(iter(client.run(os.getpid).values()))
+        runs = tk.sweep(tk.exp, x, space=space, executor=client, lazy=True)
+        for _ in runs:
+            if len(runs) == 3:
+                os.kill(victim, signal.SIGKILL)
+        assert list(runs.table.status) == ["ok"] * 12 and (runs.table.error < 1e-6).all()
+        assert tk.sweep(tk.exp, x, space=space, executor=client).table.resumed.all()

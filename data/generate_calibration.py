@@ -91,7 +91,7 @@ class Memory:
 
 
 def continued(llama, passages, rng):
-    llama.weight = {name: llama.file[name] for name in llama.matrices}.get
+    llama.weight = {name: llama.file[name] for name in llama.file}.get
     memories = [Memory(llama, len(passages)) for _ in range(llama.depth)]
     special = llama.file.metadata["tokenizer.ggml.token_type"] != 1
     for step in range(TOKENS - 1):

@@ -54,6 +54,7 @@ class Case:
     limit: float | None = None  # seconds, where the target is a time
     group: str | None = None  # a row's mean weighs groups equally
     quick: bool = False  # whether --quick runs it
+    timed: bool = True  # False: sides report some other cost in place of seconds
 
 
 @dataclass

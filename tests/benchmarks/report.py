@@ -87,6 +87,8 @@ class Report:
 def _speed(case, entry):
     if not entry:
         return "-"
+    if not case.timed:
+        return f"{entry.seconds:.3g}"
     if case.work:
         return f"{case.work / entry.seconds / 1e9:.4g}"
     return (

@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import BadFile, BadType, BadValue, FileError, Unsupported
 from ..files.mapping import TensorFile
 from ..layout import Shape
+from ..tensor import Tensor
 from . import layers, tokenizer
 from .extra import count
 from .layers import product
@@ -43,7 +44,7 @@ def sites(layer: int) -> list[list[str]]:
 class Llama:
     def __init__(self, file: TensorFile, source: Path | None = None) -> None:
         self.file, self.source, metadata = file, source, file.metadata
-        self.weight = functools.lru_cache(7)(file.__getitem__)  # one block's, which stay packed
+        self.weight = functools.lru_cache(9)(self._checked)  # one block's, which stay packed
         if (kind := metadata.get("general.architecture")) != "llama":
             raise Unsupported(
                 f"the architecture {kind!r} is not implemented (only 'llama'); .tensors and "
@@ -147,11 +148,14 @@ class Llama:
         rows[:, : len(self.start)] = self.start
         return rows
 
-    def values(self, name: str) -> np.ndarray:
-        values = self.file[name].astype("float32").numpy()
-        if not np.isfinite(values).all():
+    def _checked(self, name: str) -> Tensor:
+        weight = self.file[name]
+        if not np.isfinite(product(np.ones(weight.shape[-1], np.float32), weight.T)).all():
             raise BadValue(f"the model's {name} holds NaN or infinity")
-        return values
+        return weight
+
+    def values(self, name: str) -> np.ndarray:
+        return self.weight(name).astype("float32").numpy()
 
     def project(
         self,
@@ -163,7 +167,7 @@ class Llama:
         return [product(x, self.weight(name).T, precision, bias=residual) for name in names]
 
     def embed(self, tokens: np.ndarray, table: Any = None) -> np.ndarray:
-        rows = (self.file[EMBEDDING] if table is None else table)[tokens.ravel()]
+        rows = (self.weight(EMBEDDING) if table is None else table)[tokens.ravel()]
         return rows.astype("float32").numpy().reshape(*tokens.shape, self.width)
 
     def norm(self, x: np.ndarray, name: str = OUTPUT_NORM) -> np.ndarray:

@@ -19,7 +19,18 @@ def run(program, *args):
 
 def _on_text(program, model, text, threads, *args):
     # Flash attention is several times slower in a build without AVX.
-    options = "-c", CONTEXT, "-b", CONTEXT, "-t", threads, "-fa", "off", "--no-escape"
+    options = (
+        "-c",
+        CONTEXT,
+        "-b",
+        CONTEXT,
+        "-t",
+        threads,
+        "-fa",
+        "off",
+        "--no-escape",
+        "--no-warmup",
+    )
     return run(program, "-m", model, "-f", text, *options, *args)
 
 
@@ -35,15 +46,16 @@ def record_logits(model, text, out, threads):
     _on_text("llama-perplexity", model, text, threads, "--kl-divergence-base", out)
 
 
-def judge(model, text, logits, threads):
-    """The model's figures against recorded logits, under the names that `evaluate` gives them."""
+def judge(model, text, logits, threads, runs):
+    """The figures over the first runs of the text, under the names that `evaluate` gives them."""
     options = "--kl-divergence-base", logits, "--kl-divergence"
-    log = _on_text("llama-perplexity", model, text, threads, *options)
-    labels = {
-        "kl_divergence": r"Mean +KLD",
-        "perplexity": r"Mean PPL\(Q\)",
-        "original_perplexity": r"Mean PPL\(base\)",
-        "top_token_agreement": "Same top p",
-    }
-    found = {key: float(re.search(rf"{label} *: *(\S+)", log)[1]) for key, label in labels.items()}
-    return found | {"top_token_agreement": found["top_token_agreement"] / 100}
+    for _ in range(3):  # on a busy machine it can exit before its last lines are written
+        log = _on_text("llama-perplexity", model, text, threads, *options)
+        if line := re.search(rf"^ +{runs} (.*±.*%)$", log, re.MULTILINE):
+            perplexity, _, divergence, _, agreement = map(float, re.findall(r"(\S+) ±", line[1]))
+            return {
+                "perplexity": perplexity,
+                "kl_divergence": divergence,
+                "top_token_agreement": agreement / 100,
+            }
+    raise RuntimeError(f"llama-perplexity gave no figures for run {runs}: {log[-500:]}")

@@ -1,21 +1,21 @@
-"""Depthwise convolution. A task takes a band of output rows, for a slab of channels.
+"""Depthwise convolution. A task takes a band of output rows, one slab of channels after another.
 
 It decodes each input row once, into a ring of padded rows in cache, so taps have no edge cases.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ... import plans
-from ...errors import BadConfig
-from ...kernel import F32, Pointer, Type, Value
+from ...kernel import F32, Pointer, Type, Value, Variable
 from ...kernel.llvm import LLVMBuilder
 from .. import depthwise
 from ..access import Run
 from ..operands import EPILOGUE_INPUTS, Operands, unravel
-from ..product import Product, Shapeless
+from ..product import Product, Shapeless, Window
 from . import runtime, workspace
+from .defaults import even_blocks, least_waste
 from .pool import MAX_THREADS
 
 _PRODUCTS_PER_THREAD = 100_000
@@ -34,7 +34,7 @@ class _Design(NamedTuple):
     dilation: int
 
 
-class _Band:
+class _Slab:
     def __init__(self, k: LLVMBuilder, operands: Operands, design: _Design, columns: Run) -> None:
         self.k, self.operands, self.design, self.columns = k, operands, design, columns
         self.filters = workspace.area(k, "filters").view(design.type)
@@ -83,7 +83,7 @@ class _Band:
                 run = Run([m + p, self.columns.at[-1]], -1, lanes, self.columns.count)
                 operands.finish(run, total.value)
 
-    def _add_taps(self, sums: list[Any], line: Pointer, filters: Pointer) -> None:
+    def _add_taps(self, sums: list[Variable], line: Pointer, filters: Pointer) -> None:
         design, lanes = self.design, self.design.channels
         uses = sorted(
             (p * design.stride + j * design.dilation, p, j)
@@ -95,66 +95,72 @@ class _Band:
             sums[p].value = self.k.mad(pixel, weight, sums[p].value)
 
 
+def _slab(work: _Slab, image: Value, top: Value) -> None:
+    k, stride = work.k, work.operands.window("stride")[0]
+    staged = k.variable(top * stride)
+    for row in k.range(top, k.min(top + k.parameter("band"), work.operands.window("outputs")[0])):
+        needed = row * stride + k.parameter("reach")
+        for each in k.range(k.max(staged.value, row * stride), needed):
+            work.stage(image, each)
+        staged.value = needed
+        work.convolve(image, row)
+
+
 def _kernel(k: LLVMBuilder, product: Shapeless, design: _Design, ragged: bool) -> None:
     k.unchanging |= EPILOGUE_INPUTS
-    operands, lanes = Operands(k, product), design.channels
-    image, band, slab = unravel(k.task, [k.parameter("bands"), k.parameter("slabs")])
-    n, top, stride = slab * lanes, band * k.parameter("band"), operands.window("stride")[0]
-    for whole in (True, False)[: 1 + ragged]:
-        with k.when((n + lanes <= operands.N) ^ (not whole)):
-            work = _Band(
-                k, operands, design, Run([n], -1, lanes, None if whole else operands.N - n)
-            )
-            staged = k.variable(top * stride)
-            for row in k.range(
-                top, k.min(top + k.parameter("band"), operands.window("outputs")[0])
-            ):
-                needed = row * stride + k.parameter("reach")
-                for each in k.range(k.max(staged.value, row * stride), needed):
-                    work.stage(image, each)
-                staged.value = needed
-                work.convolve(image, row)
+    operands, lanes, nc = Operands(k, product), design.channels, k.parameter("nc")
+    image, band, block = unravel(k.task, [k.parameter("bands"), k.parameter("column_blocks")])
+    for n in k.range(block * nc, k.min((block + 1) * nc, operands.N), lanes):
+        for whole in (True, False)[: 1 + ragged]:
+            with k.when((n + lanes <= operands.N) ^ (not whole)):
+                columns = Run([n], -1, lanes, None if whole else operands.N - n)
+                _slab(_Slab(k, operands, design, columns), image, band * k.parameter("band"))
+
+
+def _configure(product: Product, window: Window, chosen: plans.Config) -> plans.Config:
+    plans.check(chosen, {
+        "channels": [8, 16, 32, 64], "pixels": range(1, min(window.outputs[1], 14) + 1),
+        "band": range(1, 4097), "threads": range(1, MAX_THREADS + 1),
+    })  # fmt: skip
+    (m, n, k, _), (height, width), isa = product.sizes, window.outputs, runtime.isa()
+    wider = n % 32 == 0 and (window.stride[1] > 1 or isa.lanes == 16)
+    channels = chosen.get("channels", 32 if wider else 16 if n > 8 else 8)
+    most = max(min(isa.registers // 2 * isa.lanes // channels, 8), 1)
+    pixels = least_waste(width, range(1, min(most, width) + 1))
+    threads = chosen.get("threads", min(runtime.threads(), m * n * k // _PRODUCTS_PER_THREAD + 1))
+    bands = max(min(threads // product.a.shape[0], height // 14), -(-height // 28))
+    band = -(-height // bands)
+    return {"channels": channels, "pixels": pixels, "band": band, "threads": threads} | chosen
 
 
 class Plan(workspace.Plan):
     def __init__(self, product: Product, chosen: plans.Config) -> None:
-        window, (m, n, k, _), isa = product.window, product.sizes, runtime.isa()
+        window, (_, n, k, _), images = product.window, product.sizes, product.a.shape[0]
         assert window is not None
-        (height, width), images = window.outputs, product.a.shape[0]
-        plans.check(chosen, {
-            "channels": [8, 16, 32, 64], "pixels": range(1, 15), "band": range(1, 4097),
-            "threads": range(1, MAX_THREADS + 1),
-        })  # fmt: skip
-        channels = chosen.get("channels", 16 if n > 8 else 8)
-        most = max(min(isa.registers // 2 * isa.lanes // channels, 8), 1)
-        pixels = chosen.get("pixels", min(7 if width % 7 == 0 and most > 6 else most, width))
-        if pixels > width:
-            raise BadConfig(f"pixels={pixels} is more than the {width} of an output row")
-        threads = min(runtime.threads(), m * n * k // _PRODUCTS_PER_THREAD + 1)
-        threads, slabs = chosen.get("threads", threads), -(-n // channels)
-        bands = 1 if threads == 1 else max(min(2 * threads // images, height // 7), 1)
-        band = chosen.get("band", min(-(-height // bands), 28))
-        self.config = {"channels": channels, "pixels": pixels, "band": band, "threads": threads}
+        self.config = _configure(product, window, chosen)
+        (channels, pixels, band, threads), (height, width) = self.config.values(), window.outputs
         self.space = {
             "channels": [8, 16, 32],
-            "pixels": [each for each in (2, 3, 4, 7, 8) if each <= width] or [1],
+            "pixels": [each for each in (1, 2, 3, 4, 7, 8) if each <= width],
             "band": [7, 14, 28, 56],
             "threads": sorted({1, runtime.threads()}),
         }
         type = F32 if product.bound <= 2**24 else product.epilogue.sums  # exact, and faster
         taps = window.taps[1] if window.taps[1] <= _MOST_UNROLLED_TAPS else 1
-        multiplied = n != product.a.shape[-1]
-        design = _Design(
-            type, channels, pixels, multiplied, taps, window.stride[1], window.dilation[1]
-        )
+        along = taps, window.stride[1], window.dilation[1]
+        design = _Design(type, channels, pixels, n != product.a.shape[-1], *along)
         reach = [(t - 1) * d + 1 for t, d in zip(window.taps, window.dilation, strict=True)]
         pitch, vector = (width - 1) * window.stride[1] + reach[1], channels * type.itemsize
+        bands = -(-height // band)
+        # Threads that write neighbouring channels share cache lines, so they take many at once.
+        nc = even_blocks(n, -(-n // -(-threads // (images * bands))), 64)
         scalars = product.scalars | workspace.scalars({
             "ring": (reach[0], workspace.odd_lines(pitch * vector)),
             "filters": (k, vector),
             "lines": (window.taps[0], 8),
-        })  # fmt: skip
-        bands = -(-height // band)
-        scalars |= {"pitch": pitch, "reach": reach[0], "band": band, "bands": bands, "slabs": slabs}
+        }) | {
+            "pitch": pitch, "reach": reach[0], "band": band, "bands": bands,
+            "nc": nc, "column_blocks": -(-n // nc),
+        }  # fmt: skip
         code = runtime.kernel(_kernel, product.shapeless, design, n % channels > 0)
-        self.bind(code, product.buffers, scalars, images * bands * slabs)
+        self.bind(code, product.buffers, scalars, images * bands * scalars["column_blocks"])

@@ -50,7 +50,9 @@ def scalars(areas: Mapping[str, tuple[int, int]]) -> dict[str, int]:
     for name, (count, stride) in areas.items():
         values |= {f"{name}_start": end, f"{name}_stride": stride if count > 1 else 0}
         end += round_up(count * stride, 64)
-    return values | {"workspace_stride": end}
+    return values | {
+        "workspace_stride": end + 8192
+    }  # apart, or threads prefetch each other's lines
 
 
 def area(k: LLVMBuilder, name: str, item: Index = 0) -> Pointer:

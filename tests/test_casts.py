@@ -153,10 +153,10 @@ def test_a_value_without_a_code_is_an_error_that_says_where(device):
 
 @pytest.mark.parametrize("target", ["fp4", tk.affine("int8", scale=1.0)], ids=str)
 def test_nan_is_not_turned_into_a_number_unasked(target):
-    x = tk.asarray(np.float32([1, np.nan]))
+    x = tk.asarray(np.float32([1, np.nan] * 64))
     with pytest.raises(ValueError, match=r"nan at index \(1,\)"):
         x.astype(target)
-    assert x.astype(target, saturate=True).tolist() == [1, 0]
+    assert x.astype(target, saturate=True).tolist() == [1, 0] * 64
 
 
 @pytest.mark.parametrize("on", ["reference", "cpu"])
@@ -181,6 +181,22 @@ def test_affine_codes_round_then_shift_then_saturate(storage, on):
     got = tk.asarray(x, dtype, device=on)
     same(got.codes().astype("i8"), want)
     same(got, (want - zero).astype("f4") * scale)
+
+
+@pytest.mark.parametrize("rounding", ["even", "away"])
+def test_affine_codes_come_from_true_division(rounding, each_isa):
+    """Each hard value stands alone in its vector, so that no neighbour chooses its path."""
+    for scale in np.float32([0.1, 0.0473, 3, 2**-5, 1e-41, 1e36, 1.9999999]):
+        ties = np.float32(np.arange(-130.5, 131)) * scale
+        hard = [(ties.view("i4") + ulps).view("f4") for ulps in range(-6, 7)]
+        far = np.float32([np.inf, 3e38, *np.clip(scale * 2.0 ** np.arange(20, 34), 0, 3e38)])
+        x = np.concatenate([*hard, far, -far])[:, None]
+        with np.errstate(over="ignore"):
+            steps = (x / scale).astype("f8")
+        whole = np.rint(steps) if rounding == "even" else np.trunc(steps + np.sign(steps) / 2)
+        dtype = tk.affine("int8", scale=scale, zero_point=3, rounding=rounding)
+        codes = tk.asarray(np.pad(x, ((0, 0), (0, 63))), dtype).codes()
+        same(codes[:, :1], np.clip(whole + 3, -128, 127).astype("i1"), scale)
 
 
 def test_a_copy_keeps_every_bit():

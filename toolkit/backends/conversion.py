@@ -11,6 +11,7 @@ import numpy as np
 
 from ..dtypes import Affine, DType, Scalar
 from ..kernel import BOOL, F32, F64, I32, U32, Value, math
+from ..kernel.llvm import LLVMBuilder
 from . import integer
 
 
@@ -38,7 +39,26 @@ def to_affine(
 ) -> tuple[Value, Value]:
     """The codes, and a condition with a true lane if some value has none."""
     x, dtype = x.cast(F32), replace(dtype, rounding=cast.rounding or dtype.rounding)
-    return dtype.encode(_without_nan(x) if cast.saturate else x, scale, zero_point), _nans(x)
+    k = x.k
+
+    def divided() -> tuple[Value, Value]:
+        return dtype.encode(_without_nan(x) if cast.saturate else x, scale, zero_point), _nans(x)
+
+    fuses = isinstance(k, LLVMBuilder) and (k.isa.has("fma") or k.isa.has("neon"))
+    to_nearest = dtype.rounding in ("even", "away") and dtype.storage.bits <= 8
+    if not (fuses and to_nearest and scale.lanes == 1 and x.lanes >= 8):
+        return divided()
+    # Division is slow. Its result lies between these two products, which mostly round alike.
+    inverse = k.where((scale > 2.0**-120) & (scale < 2.0**120), 1 / scale, np.nan)
+    low, high = (k.fma(x, inverse * (1 + slack), math.ROUNDER) for slack in (-(2**-22), 2**-22))
+    excess = k.constant(math.ROUNDER, F32).view(I32) - (0 if zero_point is None else zero_point)
+    storage, gap = dtype.storage, (high - low).view(I32)
+    codes = k.variable(k.clip(low.view(I32) - excess, storage.min, storage.max).cast(storage.word))
+    failed = k.variable(k.constant(False, BOOL))
+    with k.when(k.any(functools.reduce(operator.or_, _registers(gap)).ne(0))):
+        codes.value, nans = divided()
+        failed.value = k.any(nans)
+    return codes.value, failed.value
 
 
 def to_scalar(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
@@ -57,10 +77,13 @@ def to_scalar(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
     return scalar.encode(value), _nans(x)
 
 
+def _registers(x: Value) -> list[Value]:
+    return [x[at : at + 8] for at in range(0, x.lanes, 8)]
+
+
 def _nans(x: Value) -> Value:
     """Folded to one register, since a single comparison can test two."""
-    parts = [x[at : at + 8] for at in range(0, x.lanes, 8)]
-    return functools.reduce(operator.or_, (part.ne(part) for part in parts))
+    return functools.reduce(operator.or_, (part.ne(part) for part in _registers(x)))
 
 
 def _without_nan(x: Value) -> Value:

@@ -15,7 +15,7 @@ from .llvm import LLVMBuilder
 from .value import F32, F64, I32, U32, Value
 
 ROUNDINGS = {"even": "rint", "away": "", "trunc": "trunc", "floor": "floor", "ceil": "ceil"}
-_ROUNDER = 1.5 * 2**23  # adding it leaves a small number's nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves a small number's nearest integer in the low bits
 _LN2_HIGH = 355 / 512  # so short that its products with exponents are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
@@ -106,7 +106,7 @@ def _normal_tail(u: float) -> float:
 def _split_exp(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     """`p` and a whole `n` with `exp(x + low) = (1 + p) * 2**n`."""
     k = x.k
-    n = k.mad(x, 1 / math.log(2), _ROUNDER) - _ROUNDER
+    n = k.mad(x, 1 / math.log(2), ROUNDER) - ROUNDER
     r = k.mad(n, -_LN2_HIGH, x)
     r = k.mad(n, -_LN2_LOW, r) if low is None else r + k.mad(n, -_LN2_LOW, low)
     return k.mad(r * r, _exp_series(r), r), n
@@ -114,7 +114,7 @@ def _split_exp(x: Value, low: Value | None = None) -> tuple[Value, Value]:
 
 def _two_to(n: Value, plus: int = 0) -> Value:
     """For a whole exponent from -126 to 127."""
-    return ((n + (_ROUNDER + 127 + plus)).view(U32) << 23).view(F32)
+    return ((n + (ROUNDER + 127 + plus)).view(U32) << 23).view(F32)
 
 
 def _scaled(x: Value, n: Value, shrinks: bool = False) -> Value:
@@ -126,7 +126,7 @@ def _scaled(x: Value, n: Value, shrinks: bool = False) -> Value:
         return k.join([k.intrinsic(name, a, a, b, a, "i16 -1", "i32 4") for a, b in pairs])
     if shrinks:
         return x * _two_to(n, 64) * 2.0**-64
-    both = (n + (_ROUNDER + 2 * 127)).view(U32)
+    both = (n + (ROUNDER + 2 * 127)).view(U32)
     return x * (both >> 1 << 23).view(F32) * (both - (both >> 1) << 23).view(F32)
 
 
@@ -240,10 +240,10 @@ def _sine(x: Value, name: str, quarter_turns: int) -> Value:
     k = x.k
     if x.type == F64:
         return k.call(name, x)
-    rounded = k.mad(x, 2 / math.pi, _ROUNDER)
+    rounded = k.mad(x, 2 / math.pi, ROUNDER)
     quadrant, r = rounded.view(U32) + quarter_turns, x
     for part in _HALF_PI:
-        r = k.fma(rounded - _ROUNDER, -part, r)
+        r = k.fma(rounded - ROUNDER, -part, r)
     z = r * r
     sine, cosine = k.mad(r * z, _sin_series(z), r), k.mad(z, _cos_series(z), 1)
     near = (k.where((quadrant & 1).eq(0), sine, cosine).view(U32) ^ quadrant >> 1 << 31).view(F32)

@@ -57,14 +57,14 @@ def apply(
     target: Any = dtype
     scales: tuple[Any, ...] = ()
     if dtype is not None and type(dtype) is not Scalar:
-        target = dtype = as_dtype(dtype)
+        target = dtype = dtype if type(dtype) is Affine else as_dtype(dtype)
         if isinstance(dtype, Affine):
             target, scales = _affine_output(dtype, places)
         elif isinstance(dtype, Block):
             return _blocks(formula, values, dtype, config)
     call = prepare(formula, places, target, cast, () if config is None else plans.choices(config))
     plan, place, allocate, numbers, checked, unpacked = call
-    data = (allocate(), *scales)
+    data = (allocate(),) + scales
     if numbers:
         buffers = _with_numbers(call, buffers)
     if not checked:

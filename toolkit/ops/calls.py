@@ -21,6 +21,7 @@ from ..layout import Layout, Shape, contiguous
 
 Places: TypeAlias = tuple[Layout | type, ...]  # a Python number has only its type
 PLAIN = Cast()
+_NO_FAILURE = np.zeros(1, I32)
 
 
 class Call(NamedTuple):
@@ -115,9 +116,9 @@ def _problem(work: Work, places: Places) -> plans.Problem:
 
 def fails(call: Call, buffers: tuple[Any, ...]) -> bool:
     """Launch a checked call, and tell whether it met a value that the output cannot hold."""
-    device, flag = call.place.device, np.zeros(1, I32)
+    device, flag = call.place.device, _NO_FAILURE.copy()
     if device in HOST:
-        plans.launch(call.plan, (*buffers, flag))
+        plans.launch(call.plan, buffers + (flag,))
         return flag.item() != 0
     memory = backends.module(device, "memory")
     remote = memory.upload(device, flag)

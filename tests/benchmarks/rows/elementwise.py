@@ -9,7 +9,8 @@ from benchmarks.board import Case, Row, Variant, normal, relative_error, side
 
 AFFINE, SCALE, ZERO_POINT = "affine-int8", 0.0473, 3
 FP8 = "float8_e4m3fn"
-SIZES = {"1K": 1 << 10, "128K": 1 << 17, "4M": 1 << 22, "16M": 1 << 24}
+SIZES = {"1K": 1 << 10, "256K": 1 << 18, "16M": 1 << 24}
+COLUMNS = 256  # where the second operand is one row, which broadcasts
 ARITY = {"add": 2, "multiply": 2, "exp": 1, "tanh": 1}
 # `lib` is toolkit, torch or numpy.
 CHAINS = {
@@ -56,7 +57,7 @@ def ours(d):
         yield Variant("ours", lambda: fused(a, b, **options))
     else:
         if d.writes:
-            options["out"] = tk.asarray(np.zeros_like(d.a))
+            options["out"] = tk.asarray(np.zeros_like(d.a), result)
         yield Variant("ours", bound(tk, d.op, a, b, **options))
 
 
@@ -106,11 +107,16 @@ def numpy_side(d):
         yield Variant("numpy", bound(np, d.op, a, b), decode)
 
 
-def case(op, source, result, size, target, peers=(torch_side, numpy_side), out=False, quick=True):
+BOTH = (torch_side, numpy_side)
+
+
+def case(op, source, result, size, target, peers=BOTH, out=False, row=False, quick=True):
     count = SIZES[size]
 
     def prepare():
         a, b = (decode(encode(normal(count, seed=seed).clip(-2.4, 2.4), source)) for seed in (0, 1))
+        if row:
+            a, b = a.reshape(-1, COLUMNS), b[:COLUMNS]
         exact = a if op == "cast" else bound(np, op, a.astype(float), b.astype(float))()
         inputs = dict(a=a, b=b, op=op, dtypes=(source, result), writes=out)
         return inputs, lambda got: relative_error(exact, got)
@@ -119,7 +125,7 @@ def case(op, source, result, size, target, peers=(torch_side, numpy_side), out=F
     step = 2 * SCALE if result == AFFINE else float(ml_dtypes.finfo(result).eps)
     types = source if source == result else f"{source} to {result}"
     return Case(
-        f"{op} {types} {size}" + " out=" * out,
+        f"{op} {types} {size}" + " row" * row + " out=" * out,
         prepare,
         ours,
         peers,
@@ -127,29 +133,40 @@ def case(op, source, result, size, target, peers=(torch_side, numpy_side), out=F
         tolerance=4 * step if result == "float32" else 0.3 * step,
         peer_tolerance=4 * step,
         work=None if size == "1K" else count,
-        traffic=(4 + 4 * ARITY[op]) * count if out else None,
+        traffic=(4 + 4 * (ARITY[op] - row)) * count
+        if out and size == "16M" and source == "float32"
+        else None,
         quick=quick,
     )
 
 
 def low_precision():
     for dtype in ["float16", "bfloat16", FP8, AFFINE]:
-        for size in ["128K", "4M"]:
-            small = size == "128K"
+        for size in ["256K", "16M"]:
+            small = size == "256K"
             yield case("cast", "float32", dtype, size, 1, quick=small)
             yield case("cast", dtype, "float32", size, 1, quick=False)
             yield case("add", dtype, dtype, size, 1, quick=small)
             yield case("swiglu", dtype, dtype, size, 1, quick=small)
-        yield case("multiply", dtype, dtype, "128K", 1, quick=False)
-        yield case("tanh", dtype, dtype, "128K", 1, quick=False)
+        yield case("multiply", dtype, dtype, "256K", 1, row=True, quick=False)
+        yield case("tanh", dtype, dtype, "256K", 1, quick=False)
+    for dtype in ["float16", "bfloat16"]:
+        yield case("add", dtype, dtype, "256K", 1, out=True, quick=False)
     for op in CHAINS:
-        yield case(op, "float32", "float32", "4M", 1)
+        yield case(op, "float32", "float32", "256K", 1)
+        yield case(op, "float32", "float32", "16M", 1, quick=False)
 
 
 def large():
-    for op in ARITY:
-        for out in [False, True]:
-            yield case(op, "float32", "float32", "16M", 1, [torch_side], out, op in ("add", "exp"))
+    for out in [False, True]:
+        timed = partial(
+            case, source="float32", result="float32", target=1, peers=[torch_side], out=out
+        )
+        for op in ARITY:
+            yield timed(op, size="16M", quick=op in ("add", "exp"))
+        yield timed("add", size="16M", row=True, quick=False)
+        yield timed("add", size="256K", quick=False)
+        yield timed("add", size="256K", row=True, quick=False)
 
 
 def tiny():
@@ -160,6 +177,8 @@ def tiny():
         ("exp", "float32"),
     ]:
         yield case(op, dtype, dtype, "1K", 0.25, [torch_side])
+    yield case("add", "float32", "float32", "1K", 0.25, [torch_side], out=True)
+    yield case("add", "float32", "float32", "1K", 0.25, [torch_side], row=True)
     yield case("cast", "float32", "bfloat16", "1K", 0.25, [torch_side])
 
 

@@ -25,8 +25,10 @@ bench: setup
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
 # Oclgrind exits with 0 whatever it finds. It reports on stderr, which pytest must let through.
+# It cannot simulate all that its own optimiser emits.
 oclgrind: setup
-	oclgrind --data-races $(BIN)/pytest -m oclgrind --capture=sys $(ARGS) 2> .venv/oclgrind.log; \
+	oclgrind --data-races --build-options "-cl-opt-disable -w" \
+	$(BIN)/pytest -m oclgrind --capture=sys $(ARGS) 2> .venv/oclgrind.log; \
 	status=$$?; cat .venv/oclgrind.log; test $$status = 0 && test ! -s .venv/oclgrind.log
 
 setup: .venv/.installed

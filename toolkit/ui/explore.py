@@ -14,7 +14,6 @@ from matplotlib.axes import Axes
 
 from ..errors import BadType, BadValue
 from ..ops.storage import borrow
-from ..tuning.display import settings
 from ..tuning.operands import is_data
 from ..tuning.runs import Runs
 from ..tuning.space import Space
@@ -23,14 +22,16 @@ from ..tuning.sweep import sweep
 from ..tuning.timing import parameters
 from . import plots
 from .background import Job
+from .budget import Budget
 from .controls import AUTO, Buttons, Control, control
+from .notes import alert, failures
 from .own_data import FilePicker, substituted
-from .panel import Panel, alert, html
+from .panel import Panel, html
 from .plots.results import is_numeric
 
 Grid = dict[str, list[Any]]
 _SWEEP_OPTIONS = names(sweep)[0]
-_MOST_VALUES, _MOST_REASONS = 1000, 4
+_MOST_VALUES = 1000
 _FORMATS = ["q8_0", "q6_k", "q5_0", "q4_k", "q4_0", "iq4_nl", "mxfp4", "nf4", "q3_k", "int8"]
 
 
@@ -51,7 +52,11 @@ def explore(
     first. `baseline` is a function of the same arguments, or `{name: function}`, to time beside
     it. `plot(runs, ax=...)` replaces the usual plot. `file` replaces the weight, or else the first
     array. Other options go to `tk.sweep`.
+
+    Given a model's survey instead of a function, it shows a slider for the budget.
     """
+    if hasattr(function, "front"):
+        return Budget(function, **options)
     return Explorer(function, args, space, start, baseline, plot, file, options)
 
 
@@ -280,23 +285,7 @@ class Explorer(Panel):
             else:
                 plots.sweep(runs, baseline=beside, ax=ax)
 
-        notes = [alert(escape(remark), "#999999") for remark in remarks] + _failures(runs)
-        notes += [note for name, each in beside.items() for note in _failures(each, name)]
+        notes = [alert(escape(remark), "#999999") for remark in remarks] + failures(runs)
+        notes += [note for name, each in beside.items() for note in failures(each, name)]
         self.message.value, self._table.value = "".join(notes), runs._repr_html_()
         self._draw(plot)
-
-
-def _failures(runs: Runs, whose: str = "") -> list[str]:
-    """Why points gave no timing: a note for each reason, the gravest first."""
-    table, notes = runs.table, []
-    failed = table[table["status"] != "ok"]
-    failed = failed.sort_values("status", key=lambda status: status == "invalid", kind="stable")
-    varied = [name for name in runs.parameters if table[name].astype(str).nunique() > 1]
-    for (status, reason), rows in failed.groupby(["status", "reason"], sort=False):
-        first = settings({name: rows[name].iloc[0] for name in varied or runs.parameters})
-        where = (whose or first) + f" and {len(rows) - 1:,} more" * (len(rows) > 1)
-        words = f"<b>{escape(status)}</b> at {escape(where)}: {escape(reason[:600])}"
-        notes.append(alert(words, "#999999" if status == "invalid" else "#D55E00"))
-    rest = len(notes) - _MOST_REASONS
-    more = [alert(f"The table has {rest} more reasons.", "#999999")] * (rest > 0)
-    return notes[:_MOST_REASONS] + more

@@ -14,7 +14,7 @@ from ..dtypes import Affine
 from ..errors import BadValue
 from ..files.tensors import load
 from ..tensor import Tensor
-from ..tuning.cases import random_like, stored_as
+from ..tuning.arguments import reshaped, stored_as
 from ..tuning.operands import is_data
 from .controls import caption
 
@@ -32,6 +32,11 @@ def _like(old: Any, new: Tensor) -> Any:
     return np.asarray(new, old.dtype if old.dtype.kind == "f" else None)
 
 
+def _random(like: Any, shape: tuple[int, ...], seed: int) -> Any:
+    made = reshaped("", [like] * (seed + 1), shape)[seed]
+    return made.to(like.device) if isinstance(like, Tensor) else made
+
+
 def substituted(name: str, args: Sequence[Any], tensor: Tensor) -> tuple[list[Any], str]:
     """The arguments with `tensor` as the weight or else the first array, and what else changed."""
     args, places = list(args), [i for i, each in enumerate(args) if is_data(each)]
@@ -41,7 +46,7 @@ def substituted(name: str, args: Sequence[Any], tensor: Tensor) -> tuple[list[An
         shape, args[places[0]] = args[places[0]].shape, _like(args[places[0]], tensor)
         others = [i for i in places[1:] if args[i].shape == shape != tensor.shape]
         for i in others:
-            args[i] = random_like(args[i], tensor.shape, i)
+            args[i] = _random(args[i], tensor.shape, i)
         return args, "The other operands are random values of its shape." * bool(others)
     x, w = args[:2]
     if tensor.ndim != w.ndim:
@@ -51,7 +56,7 @@ def substituted(name: str, args: Sequence[Any], tensor: Tensor) -> tuple[list[An
         weight = weight.transpose((*range(w.ndim - 2), w.ndim - 1, w.ndim - 2))
     if x.shape[-1] == channels:
         return [x, weight, *args[2:]], ""
-    x = random_like(x, (*x.shape[:-1], channels), 0)
+    x = _random(x, (*x.shape[:-1], channels), 0)
     return [x, weight, *args[2:]], f"The inputs are random, since this weight takes {channels:,}."
 
 

@@ -13,8 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..errors import ToolkitError
-from ..tuning.workers import host_lock
+from ..tuning.machine import host_lock
 from .background import Job, Latest
+from .notes import alert
 from .plots.style import SIZE
 
 _DPI = 130
@@ -77,8 +78,3 @@ class Panel:
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return self.widget._repr_mimebundle_(**options) | {"text/plain": repr(self)}
-
-
-def alert(markup: str, colour: str = "#D55E00") -> str:
-    style = f"border-left: 4px solid {colour}; padding: 2px 8px; margin: 3px 0; line-height: 1.4"
-    return f'<div style="{style}; max-width: 730px">{markup}</div>'

@@ -3,9 +3,11 @@
 from .formats import block, errors, layout, rounding, spacing
 from .grids import heatmap, matrix
 from .speed import pareto, roofline, search, sweep, throughput
+from .study import budget
 
 __all__ = [
     "block",
+    "budget",
     "errors",
     "heatmap",
     "layout",

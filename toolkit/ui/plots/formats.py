@@ -19,7 +19,7 @@ from ...ops.storage import borrow
 from ...tuning.accuracy import compare
 from .style import COLOURS, SIZE, axes, legend, logarithmic, look, notice, text
 
-_PARTS = ("code", "scale", "offset", "group_scale", "group_offset", "sums")
+_PARTS = ("code", "scale", "offset", "group_scale", "sums", "group_offset")
 _MOST_CELLS = 2048
 _TINTS = [0.5 + 0.5 * np.array(to_rgb(each)) for each in (*COLOURS, "#333333")]  # behind text
 

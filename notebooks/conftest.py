@@ -1,0 +1,27 @@
+"""What nbval compares: all plain text that stays in a cell, after `sanitize.cfg`."""
+
+import os
+import tempfile
+
+import pytest
+from refresh import lasting
+
+import toolkit as tk
+
+
+def pytest_configure(config):
+    """The notebooks must neither meet nor change the user's own tuning."""
+    home = tempfile.TemporaryDirectory()
+    config.add_cleanup(home.cleanup)
+    config.home_for_notebooks = home.name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    notebook, compare = item.parent, item.compare_outputs
+    if "opencl" in notebook.nb.metadata.get("needs", ()) and len(tk.devices()) == 2:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no OpenCL device")
+    if notebook.kernel is None:  # it starts next
+        os.environ["TOOLKIT_HOME"] = tempfile.mkdtemp(dir=item.config.home_for_notebooks)
+        notebook.skip_compare += ("text/html",)  # it repeats the text, in markup that varies
+    item.compare_outputs = lambda new, stored: compare(lasting(new), lasting(stored))

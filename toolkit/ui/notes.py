@@ -1,0 +1,31 @@
+"""What a widget says when something gave no result."""
+
+from __future__ import annotations
+
+from html import escape
+
+from ..tuning.display import settings
+from ..tuning.runs import Runs
+
+_MOST_REASONS = 4
+
+
+def alert(markup: str, colour: str = "#D55E00") -> str:
+    style = f"border-left: 4px solid {colour}; padding: 2px 8px; margin: 3px 0; line-height: 1.4"
+    return f'<div style="{style}; max-width: 730px">{markup}</div>'
+
+
+def failures(runs: Runs, whose: str = "") -> list[str]:
+    """Why points gave no timing: a note for each reason, the gravest first."""
+    table, notes = runs.table, []
+    failed = table[table["status"] != "ok"]
+    failed = failed.sort_values("status", key=lambda status: status == "invalid", kind="stable")
+    varied = [name for name in runs.parameters if table[name].astype(str).nunique() > 1]
+    for (status, reason), rows in failed.groupby(["status", "reason"], sort=False):
+        first = settings({name: rows[name].iloc[0] for name in varied or runs.parameters})
+        where = (whose or first) + f" and {len(rows) - 1:,} more" * (len(rows) > 1)
+        words = f"<b>{escape(status)}</b> at {escape(where)}: {escape(reason[:600])}"
+        notes.append(alert(words, "#999999" if status == "invalid" else "#D55E00"))
+    rest = len(notes) - _MOST_REASONS
+    more = [alert(f"The table has {rest} more reasons.", "#999999")] * (rest > 0)
+    return notes[:_MOST_REASONS] + more

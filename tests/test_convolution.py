@@ -117,6 +117,25 @@ def test_winograd(types, shape):
         assert error(got, want) <= (0 if shift else 3e-6)
 
 
+@pytest.mark.parametrize(
+    ("taps", "stride", "pad"),
+    [((4, 3), (2, 3), [(-1, 2), (3, -2)]), ((1, 2), (2, 2), [(0, 1)] * 2)],
+)
+def test_transposed_geometry(taps, stride, pad, device):
+    rng = np.random.default_rng(5)
+    x, bias = rng.standard_normal((2, 4, 5, 6), "f4"), rng.standard_normal(7, "f4")
+    w = tk.quantize(rng.standard_normal((7, *taps, 6), "f4"), tk.affine("int8", axis=0))
+    spread = np.zeros((2, 3 * stride[0] + 1, 4 * stride[1] + 1, 6))
+    spread[:, :: stride[0], :: stride[1]] = x
+    margins = [(t - 1 + lo, t - 1 + hi) for t, (lo, hi) in zip(taps, pad, strict=True)]
+    want = by_definition(spread, wide(w)[:, ::-1, ::-1], (1, 1), margins, (1, 1)) + bias
+    options = {"stride": stride, "out_pad": pad}
+    assert error(tk.transpose_conv2d(x, w.to(device), bias, **options), want) < 3e-6
+    steps = tk.affine("int16", scale=np.full(7, 0.01), axis=3)
+    got = tk.transpose_conv2d(x, w.to(device), bias, dtype=steps, **options)
+    assert np.abs(got.numpy() - want).max() < 0.0051
+
+
 def test_weights_of_any_kind_and_order(device):
     rng = np.random.default_rng(2)
     x = rng.standard_normal((1, 32, 6, 7), "f4").transpose(0, 2, 3, 1)

@@ -15,13 +15,15 @@ import numpy as np
 from ..backends.product import Window
 from ..backends.reference.storage import per_element
 from ..dtypes import Affine
+from ..dtypes import dtype as as_dtype
 from ..errors import BadType, BadValue
 from ..kernel import F32, I32
-from ..layout import Axis, Layout, Shape, coalesce
+from ..layout import Axis, Layout, Shape, coalesce, contiguous
 from ..tensor import Tensor
+from . import outputs
 from .matmul import matmul
 from .product import Arranged, run
-from .storage import copied, frombuffer, operands
+from .storage import borrow, copied, empty, frombuffer, operands
 
 _DEFAULTS = {
     name: parameter.default
@@ -187,7 +189,44 @@ def transpose_conv2d(
     x: Any, w: Any, bias: Any = None, *, stride: Any = 1, out_pad: Any = 0, **options: Any
 ) -> Tensor:
     """Input `i` and tap `t` add to output `i * stride + before + t`; a negative pad crops."""
-    return _dense(2, x, w, bias, (_frozen(stride), _frozen(out_pad), None), options)
+    (x, w), geometry = operands(x, w), (_frozen(stride), _frozen(out_pad), None)
+    if w.ndim == 4 and x.device != "reference" and options.get("out") is None:
+        window = _window(x.layout, w.shape[1:3], *geometry)
+        sizes = zip(window.stride, window.taps, window.outputs, strict=True)
+        splits = max(window.stride) > 1 and all(step <= min(rest) for step, *rest in sizes)
+        if splits and _varies_by_channel_only(w, bias, options.get("dtype")):
+            return _by_phases(x, w, bias, window, options)
+    return _dense(2, x, w, bias, geometry, options)
+
+
+def _varies_by_channel_only(w: Tensor, bias: Any, dtype: Any) -> bool:
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(dtype, Affine) and (dtype.group or dtype.axis not in (None, 3, -1)):
+        return False
+    return _flattens(w.layout, 1) and (bias is None or borrow(bias).ndim < 2)
+
+
+def _by_phases(x: Tensor, w: Tensor, bias: Any, window: Window, options: Any) -> Tensor:
+    """Outputs a stride apart meet the same taps, so each such phase is a product with no zeros."""
+    result, kept = None, {} if w.packed is None else w.packed
+    for phase in np.ndindex(window.stride):
+        taps, places, pads = [slice(None)], [slice(None)], []
+        for axis, (first, step) in enumerate(zip(phase, window.stride, strict=True)):
+            shift, tap = divmod(first - window.before[axis], step)
+            reach = x.shape[axis + 1] - 1 + len(range(tap, window.taps[axis], step))
+            pads.append((-shift, len(range(first, window.outputs[axis], step)) - reach + shift))
+            taps.append(slice(tap, None, step))
+            places.append(slice(first, None, step))
+        view = w[tuple(taps)]
+        if (filters := kept.get(key := (view.layout, "phase"))) is None:
+            filters = kept[key] = copied(view, w.device)
+        part = _dense(2, x, filters, bias, (1, tuple(pads), None), options)
+        if result is None:
+            shape = (len(x), *window.outputs, len(w))
+            result = empty(part.dtype, contiguous(part.dtype, shape, x.device))
+        outputs.copy_codes(part, result[tuple(places)])
+    assert result is not None
+    return result
 
 
 def depthwise_conv2d(

@@ -72,7 +72,7 @@ def _threads(product: Product, isa: Isa, family: str, most: int) -> int:
     return max(min(most, cycles // _CYCLES_PER_THREAD), 1)
 
 
-def _blocks(product: Product, isa: Isa, streams: bool, config: Config) -> Config:
+def _blocks(product: Product, isa: Isa, ready: bool, streams: bool, config: Config) -> Config:
     """A chunk of columns fills half the L2 cache, and a tile's rows of it stay in L1."""
     (m, n, k, batches), family = product.sizes, config["family"]
     element, cache = _element_bytes(family), 32768 * isa.lanes
@@ -80,6 +80,8 @@ def _blocks(product: Product, isa: Isa, streams: bool, config: Config) -> Config
     kc = config.get("kc", SPAN if family == "scaled_int16" else kc)
     nc = 256 if streams else min(max(cache // (min(kc, max(k, 1)) * element), 64), 512)
     mc = min(max(_ROW_BLOCK_BYTES // max(k * element, 1), 32), 384)
+    if ready and n * k * element <= cache:  # all of `b` stays in cache, so the rows can as well
+        nc, mc = min(n, 4096), min(max(cache // 8 // max(k * element, 1), config["mr"]), mc)
     threads = config["threads"]
     tasks = 1 if threads == 1 else -(-threads * (2 if streams else 4) // batches)
     if m > n:
@@ -101,5 +103,7 @@ def configure(product: Product, isa: Isa, threads: int, chosen: Config) -> Confi
     config = {"family": family, "unpack": unpack, "mr": rows, "nr": columns}
     config |= {"threads": _threads(product, isa, family, threads)} | chosen
     stored, arithmetic = schemes.arithmetic(product, isa, config)
-    streams = product.keeps and m <= config["mr"] and stored == arithmetic.panel
-    return config | _blocks(product, isa, streams, config) | {"prefetch": 1024 * streams} | chosen
+    ready = product.keeps and stored == arithmetic.panel  # no task has to prepare its columns
+    streams = ready and m <= config["mr"]
+    blocks = _blocks(product, isa, ready, streams, config)
+    return config | blocks | {"prefetch": 1024 * streams} | chosen

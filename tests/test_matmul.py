@@ -121,6 +121,15 @@ def test_views_of_one_weight_keep_their_own_packed_copies(rng):
         assert error(x @ view, x @ wide(view)) < 3e-6
 
 
+def test_one_weight_serves_integer_and_real_products(device):
+    w = tk.frombuffer(
+        np.full((8, 8), 3, "i2"), tk.affine("int16", scale=0.5), (8, 8), device=device
+    )
+    codes = np.ones((8, 8), "i1")
+    for x in (codes, codes.astype("f4"), codes.astype("f8"), codes):
+        assert (tk.matmul(x, w).numpy() == 12).all()
+
+
 def test_out(device, rng):
     a, b = rng.standard_normal((2, 20, 20), "f4")
     want = a.astype("f8") @ b

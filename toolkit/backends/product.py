@@ -116,3 +116,12 @@ class Product:
                 if isinstance(sizes, tuple):
                     values |= {f"{name}{i}": size for i, size in enumerate(sizes)}
         return values
+
+
+def keep(packed: dict[Any, Any], key: Any, copy: Any, room: float) -> None:
+    """Add a copy to those that a tensor keeps. The oldest go, where all would exceed `room`."""
+    room -= copy.nbytes
+    for other, older in reversed(list(packed.items())):
+        if (room := room - older.nbytes) < 0:
+            packed.pop(other, None)
+    packed[key] = copy

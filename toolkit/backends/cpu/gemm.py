@@ -15,8 +15,9 @@ from ..access import Run
 from ..operands import EPILOGUE_INPUTS, Operands, unravel
 from ..product import Shapeless
 from . import amx, simd
+from .byte_families import Bytes
 from .code_panels import CodePanel
-from .families import Bytes, Family, SplitBFloat16
+from .families import Family, SplitBFloat16
 from .panels import Panel, Source
 from .rows import Rows, packed_row
 from .workspace import area

@@ -12,7 +12,7 @@ import numpy as np
 from ... import plans
 from ...kernel import U8
 from ..host import allocate
-from ..product import Product
+from ..product import Product, keep
 from . import defaults, depthwise, direct, runtime, schemes, winograd, workspace
 from .code_panels import CodePanel
 from .gemm import Scheme, gemm, pack_weights
@@ -61,7 +61,8 @@ class _Gemm(plans.Plan):
         self.product, self.scheme = product, schemes.scheme(product, isa, self.config)
         self._scalars = _launch_parameters(product, self.scheme, self.config)
         self._names = [*product.buffers, "packed", "workspace", "subnormal"]
-        self._key = repr((b.axes, b.offset, b.dtype, self.scheme.stored))
+        scaled = product.epilogue.sums.kind == "f"  # integer sums are of codes, not values
+        self._key = repr((b.axes, b.offset, b.dtype, self.scheme.stored, scaled))
         self._flushes = product.precision != "fast" and "bfloat16" in self.config["family"]
 
     @functools.cached_property
@@ -86,11 +87,8 @@ class _Gemm(plans.Plan):
         packed[-1] = 0
         job = runtime.Job(code, self._names, scalars, panels, self.config["threads"])
         job.start((*buffers, packed, packed, packed[-1:]))
-        room = max(_PACKED_COPIES * buffers[self._names.index("b")].nbytes, 1 << 20) - packed.nbytes
-        for key, older in reversed(list(kept.items())):
-            if (room := room - older.nbytes) < 0:
-                kept.pop(key, None)
-        kept[self._key] = packed
+        own = buffers[self._names.index("b")].nbytes
+        keep(kept, self._key, packed, max(_PACKED_COPIES * own, 1 << 20))
         return packed
 
     def run(self, buffers: tuple[Any, ...]) -> None:

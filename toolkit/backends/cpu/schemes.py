@@ -11,17 +11,9 @@ from ...plans import Config, Space, check
 from ..access import storage
 from ..product import Product
 from . import simd
+from .byte_families import Bytes, ScaledBytes
 from .code_panels import CodePanel, code_panel
-from .families import (
-    BFloat16,
-    Bytes,
-    Family,
-    HalfSums,
-    ScaledBytes,
-    ScaledShorts,
-    Shorts,
-    SplitBFloat16,
-)
+from .families import BFloat16, Family, HalfSums, ScaledShorts, Shorts, SplitBFloat16
 from .gemm import Scheme
 from .panels import BYTES, SHORTS, SPAN, DensePanel, Panel, ScaledPanel, SplitPanel
 from .pool import MAX_THREADS

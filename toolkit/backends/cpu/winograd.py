@@ -36,7 +36,8 @@ def applies(product: Product, isa: Isa) -> bool:
     window, names = product.window, schemes.families(product, isa)
     if not window or window.transposed or not product.keeps or product.b.dtype.block_size > 4:
         return False
-    plain = (window.taps, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    geometry = window.taps, window.stride, window.dilation
+    plain = geometry == ((3, 3), (1, 1), (1, 1)) and product.a.size > 0
     if "int16" in names:
         return plain and 4 * product.bound < 2**31
     return plain and product.epilogue.sums == F32 and product.precision != "highest"
@@ -109,19 +110,14 @@ class _Task:
         return area(self.k, "sums", point).view(self.family.sums) + i * self.width
 
     def transform_patch(self, i: Value, ragged: bool) -> None:
-        k, family, operands, channels = (
-            self.k,
-            self.family,
-            self.operands,
-            self.k.parameter("channels"),
-        )
+        k, family, operands = self.k, self.family, self.operands
+        channels = k.parameter("channels")
         corner, edge = self.corner(i), channels // family.run * family.run
 
         def pixel(tap: tuple[int, int], channel: Value, count: Value | None) -> Value:
             at, exists = operands.sources(corner, tap)
-            run = Run(
-                [at[0], *(k.where(exists, x, 0) for x in at[1:]), channel], -1, family.run, count
-            )
+            inside = [at[0], *(k.where(exists, x, 0) for x in at[1:])]
+            run = Run([*inside, channel], -1, family.run, count)
             return k.where(exists, operands.terms(operands.a, run).cast(family.element.word), 0)
 
         for bounds, count in [((0, edge), None), ((edge, channels), channels - edge)][: 1 + ragged]:
@@ -145,16 +141,14 @@ class _Task:
         results = k.array(self.family.sums, 4 * self.width)
         for i in k.range(self.count):
             sums = [self.sums(point, i).load(0, self.width) for point in range(_POINTS)]
-            for j, value in enumerate(
-                _both_axes(_result, [sums[y : y + 4] for y in (0, 4, 8, 12)])
-            ):
+            fourfold = _both_axes(_result, [sums[y : y + 4] for y in (0, 4, 8, 12)])
+            for j, value in enumerate(fourfold):
                 results.store(j * self.width, value >> 2 if value.type == I32 else value * 0.25)
             image, top, left = self.corner(i)
             for y in k.range(k.min(2, height - top)):
                 for x in k.range(k.min(2, width - left)):
-                    run = Run(
-                        [(image * height + top + y) * width + left + x, n], -1, self.width, count
-                    )
+                    m = (image * height + top + y) * width + left + x
+                    run = Run([m, n], -1, self.width, count)
                     operands.finish(run, results.load((2 * y + x) * self.width, self.width))
 
 
@@ -210,10 +204,8 @@ class Plan(plans.Plan):
         self._key = repr((product.b.axes, product.b.offset, product.b.dtype, family, "winograd"))
         ragged = bool(n % width or channels % family.run)
         code = runtime.kernel(_kernel, product.shapeless, family, mr, ragged)
-        self._names, tasks = (
-            [*product.buffers, "packed", "workspace"],
-            -(-squares // mc) * -(-n // nc),
-        )
+        self._names = [*product.buffers, "packed", "workspace"]
+        tasks = -(-squares // mc) * -(-n // nc)
         self._job = runtime.Job(code, self._names, self._scalars, tasks, threads)
 
     def _pack(self, tensors: tuple[Any, ...]) -> Any:
@@ -221,9 +213,8 @@ class Plan(plans.Plan):
         panels = round_up(self._product.sizes[1], _PANELS * lanes) // lanes
         packed = allocate("cpu", panels * _POINTS * self._scalars["packed_stride"])
         code = runtime.kernel(_pack_filters, self._product.shapeless, self._family)
-        runtime.Job(code, self._names, self._scalars, panels, self._job.threads).start(
-            (*tensors, packed)
-        )
+        job = runtime.Job(code, self._names, self._scalars, panels, self._job.threads)
+        job.start((*tensors, packed))
         return packed
 
     def run(self, buffers: tuple[Any, ...]) -> None:

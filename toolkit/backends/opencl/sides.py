@@ -11,7 +11,7 @@ from ...dtypes import Scalar
 from ...dtypes.scalar import FLOAT16
 from ...errors import BadConfig
 from .. import access
-from ..product import Product
+from ..product import Product, keep
 from . import memory, runtime
 from .matrices import Reading
 from .reshape import Reshaper, as_words
@@ -94,9 +94,5 @@ class Side:
             argument = memory.image(device, data, kind, pixels)
         copy = Copy(argument, data, nbytes)
         if packed is not None:
-            room = _MOST_GROWTH * own[0].size - nbytes
-            for key, older in reversed(list(packed.items())):
-                if (room := room - older.nbytes) < 0:
-                    packed.pop(key, None)
-            packed[self.key] = copy
+            keep(packed, self.key, copy, _MOST_GROWTH * own[0].size)
         return copy

@@ -32,6 +32,7 @@ def file(tmp_path):
         "\ufeffM;N;K;B;;\r\n100;4.096;50,0;1;;\r\n;;;;;\r\n1;16;8;3;;\r\n",
         'Layers of ResNet 50,,,,\r\r,layer,K,"M",N,Batch\r'
         '0,"a, b",50,100,"4,096",\r1,c,8.0,1,16,3\r',
+        "1.00E+02,4.096E+03,50,1E+00\n#### next\n1,16,8,3",
         "sep=;\n100;4 096;50\n1;16;8;3\n",
         "m\tn\tk\tb\n100\t4096\t50\t1\nm\tn\tk\tb\n1\t16\t8\t3\n",
         "Shapes\n100x4096x50\n1 x 16 x 8 x 3\n",
@@ -54,6 +55,8 @@ def test_shapes_as_people_save_them(file, text):
         ("l,2,3\n1,2,3", "line 1: M: 'l'"),
         ("1,2,3\n1,2.5,3", "line 2: N: '2.5'"),
         ("1,1.23E+05,3", "line 1: N"),
+        ("1,2,3\n#REF!,2,3", "line 2: M: '#REF!'"),
+        ("1,2,3, #N/A", "line 1: B"),
         ("1,0,3", "line 1: n cannot be 0"),
         ("1,-2,3", "line 1: N: '-2'"),
         ("rows,depth,columns\n1,2,3", "line 1: a header must name m, n, k"),

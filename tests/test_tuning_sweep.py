@@ -153,6 +153,18 @@ def test_inputs_are_restored_and_the_callers_stay_untouched():
     assert (x == normal(9)).all() and (y == normal(9, seed=1)).all()
 
 
+def test_a_result_is_checked_again_after_its_timing():
+    calls = itertools.count()
+    (row,) = here(lambda: min(next(calls), 1), reference=0)
+    assert row["status"] == "wrong"
+
+
+def test_a_reference_need_not_take_the_outputs():
+    options = {"outputs": [1], "space": {"n": [1, 2]}}
+    runs = here(lambda x, y, n: np.multiply(x, n, y), X, X, reference=lambda x, n: x * n, **options)
+    assert list(runs.table.error) == [0, 0]
+
+
 def test_a_billion_points_cost_nothing():
     space = {"a": range(1000), "b": range(10**6)}
     runs = here(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 PEERS = Path(__file__).parents[2] / ".peers"
 PEER_PYTHON = PEERS / "venv/bin/python"
+KERNEL_TUNER = PEERS / "kernel-tuner"
 WHEELS = PEERS / "wheels"
 SHARED = ".dylib" if sys.platform == "darwin" else ".so"
 PACKAGES = ["torch==2.13.0", "numpy", "ml_dtypes", "onnx", "onnxruntime"]
@@ -52,6 +53,13 @@ def install_packages():
     pip("install", "--quiet", *PACKAGES, next(WHEELS.glob(pattern)))
 
 
+def install_kernel_tuner():
+    """It runs on the project's Python, so that it gets the same OpenCL driver as we do."""
+    if not KERNEL_TUNER.exists():
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "--target", KERNEL_TUNER]
+        subprocess.run([*command, "kernel_tuner==1.5.0"], check=True)
+
+
 def llama_program(name):
     return shutil.which(name, path=PEERS / "llama/bin") or shutil.which(name)
 
@@ -67,6 +75,7 @@ def from_conda_forge(folder, package, need):
 
 if __name__ == "__main__":
     install_packages()
+    install_kernel_tuner()
     if not clblast_library():
         from_conda_forge("clblast", "clblast", "The OpenCL row needs CLBlast")
     if not llama_program("llama-perplexity"):

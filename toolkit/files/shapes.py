@@ -22,6 +22,8 @@ ACL_FLAGS = ("interleave_lhs", *_RHS)
 _LAYOUTS = {len(f): f for each in ACL_FIELDS.values() for f in (each, each[:-1]) if len(f) > 2}
 _SYNONYMS = {"batch": "b", "batches": "b", "batch_size": "b"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_\s])\d{3}(\1\d{3})*")
+# A spreadsheet's errors begin like a comment, and must not hide their line.
+_COMMENT = r"(//|#(?!([A-Z/0]+[!?]|N/A|#+)\s*[,;\t]\s*[\d#]|[A-Z/0]+!|N/A))"
 _MOST_BYTES = 1 << 28
 
 
@@ -37,7 +39,7 @@ def read_text(path: Path) -> str:
 
 def _cells(line: str) -> list[str]:
     """People separate cells in many ways, and a spreadsheet in one of three."""
-    line = re.sub(r'(^|\s)(#|//)[^"]*$|^\s*"?(#|//).*', "", line)
+    line = re.sub(rf'(^|\s){_COMMENT}[^"]*$|^\s*"?{_COMMENT}.*|^```.*', "", line)
     bare = re.sub(r'"[^"]*"', "", line)
     delimiter = next((d for d in ";\t|," if d in bare.rstrip("; \t")), ";" * (";" in bare))
     if "," in bare and re.search(r",\t|\t,", bare):
@@ -59,6 +61,9 @@ def _whole(cell: str) -> int:
         r"0\d\d", cell
     ):
         readings.add(int(match[1]))
+    match = re.fullmatch(r"(\d)(?:[.,]|(?=[eE]))(\d*)[eE]\+?(\d\d?)", cell)
+    if match and len(match[2].rstrip("0")) <= int(match[3]) <= len(match[2]):  # no digit is lost
+        readings.add(int(match[1] + match[2][: int(match[3])]))
     if _GROUPED.fullmatch(cell):
         readings.add(int(re.sub(r"\D", "", cell)))
     if len(readings) == 1:

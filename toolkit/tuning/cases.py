@@ -8,7 +8,7 @@ import hashlib
 import inspect
 import math
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from .checks import Expected, rms
 from .machine import host_lock
 from .operands import Operand, is_data
 from .space import Point
-from .subject import Subject, names
+from .subject import Subject, called, names
 from .timing import main_plan
 
 _PREPARING = {"shape", "format", "input_dtype", "device"}  # these change the operands
@@ -77,12 +77,6 @@ class Case:
             raise BadType(
                 f"the call cannot be sent to a worker ({error}); isolate=False runs it here"
             ) from error
-
-
-def _called(function: Callable[..., Any], args: Sequence[Any], offered: Point) -> Any:
-    """A user's function, with those of the offered keywords that it takes."""
-    named, is_open = names(function)
-    return function(*args, **{k: v for k, v in offered.items() if is_open or k in named})
 
 
 def _text(value: Any) -> str:
@@ -193,14 +187,14 @@ class Cases:
             args = case.views
             with contextlib.suppress(BadConfig):  # the trial will say so
                 sizes = kernel.sizes(args, trial.keywords.get("config") or {})
-        plain = "config" not in trial.keywords and tuned.tables()
+        plain = "config" not in trial.keywords and self._tuned
         return digest(case.key, _text(trial.keywords), trial.threads, trial.isa, sizes, plain)
 
     def _arguments(self, own: Point, shaping: Point) -> list[Any]:
         subject = self.subject
         args = list(subject.args)
         if self.inputs:
-            made = _called(self.inputs, (), shaping)
+            made = called(self.inputs, (), shaping)
             args = list(made) if isinstance(made, tuple | list) else [made]
         if subject.is_operation:
             args = [np.asarray(x) if isinstance(x, list) else x for x in args]
@@ -225,7 +219,7 @@ class Cases:
         keywords = {str(k): v for k, v in host.items() if k not in ("config", "out")}
         if reference:
             plain = [np.array(x) if isinstance(x, Tensor) and subject.kernel else x for x in args]
-            result = _called(reference, plain, keywords | point)
+            result = called(reference, plain, keywords | point, self.outputs)
             written = [plain[i] for i in sorted((*self.outputs, *self.updates))]
             if result is None and not written:
                 raise BadValue("the reference returned None; it must return the right result")
@@ -279,7 +273,7 @@ class Cases:
                 self._expect(self._operands(original, keywords, None), shaping)[0]
             )
         lossy = subject.function is quantize and self.tolerance is None
-        flops = _called(self.flops, args, shaping) if callable(self.flops) else self.flops
+        flops = called(self.flops, args, shaping) if callable(self.flops) else self.flops
         case = Case(
             subject.function, arguments, outputs, self.updates, expected(result), unconverted,
             math.inf if lossy else self.tolerance, depth, device or away or "cpu", flops,
@@ -298,6 +292,11 @@ class Cases:
         parts = [*map(_brief, args), *(f"{name}={_brief(x)}" for name, x in fixed.items())]
         version = f"#{digest(kernel.identity())[:6]}" if kernel else ""
         return f"{self.subject.name}{version}({', '.join(parts)})"
+
+    @functools.cached_property
+    def _tuned(self) -> str:
+        """A call without a config runs whatever was tuned."""
+        return digest(tuned.tables())
 
     @functools.cached_property
     def _identity(self) -> str:

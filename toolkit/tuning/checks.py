@@ -82,6 +82,8 @@ def judge(got: Any, want: Expected, tolerance: float) -> tuple[float, str]:
             return math.inf, f"has shape {tensor.shape}; the reference has {want.values.shape}"
         want = want._replace(values=want.values.reshape(tensor.shape))
     values = tensor.numpy()
+    if values.dtype == want.values.dtype and np.array_equal(values, want.values):
+        return 0.0, ""
     found, step = compare(values, want.values), _step(tensor.dtype, tolerance)
     if tolerance == math.inf or not found.max_abs:
         return found.relative_rmse, ""

@@ -80,15 +80,37 @@ def _known(path: Any, environment: str) -> dict[str, Any]:
 
 
 def roofline(device: str = "cpu", *, resume: bool = True) -> Roofline:
-    """Measured once for the thread count in force, and stored; `resume=False` measures again."""
+    """Measured once for the thread count in force, and stored.
+
+    `resume=False` measures again, and keeps the higher of each figure.
+    """
     if (device := backends.resolve(device)) == "reference":
         raise BadValue("the 'reference' device has no roofline; ask for that of 'cpu'")
     path, environment = tuned.database(), machine.environment(device)
     known = _known(path, environment)
     if not (known and resume):
         with contextlib.closing(Store(path)) as store:
-            found = store.get("roofline", environment) if resume else None
-            if found is None:
-                store.put("roofline", environment, "roofline", found := _measure(device))
+            found = store.get("roofline", environment) or known
+            if not (found and resume):
+                before, found = found, _measure(device)
+                for part in ("bandwidth", "peaks") if before else ():
+                    found[part] = {
+                        k: max(x, before[part].get(k, 0)) for k, x in found[part].items()
+                    }
+                store.put("roofline", environment, "roofline", found)
         known.update(found)
     return Roofline(device, machine.hardware(device), **known)
+
+
+_doubted: set[str] = set()
+
+
+def limit(timing: Timing) -> tuple[float, str]:
+    """A call that beats the roofline shows that it was measured on a busy machine."""
+    assert timing.problem
+    device = timing.problem.device
+    found = roofline(device).limit(timing)
+    if found[0] > 1.2 * timing.median and device not in _doubted:
+        _doubted.add(device)
+        return roofline(device, resume=False).limit(timing)
+    return found

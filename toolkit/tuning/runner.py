@@ -63,7 +63,7 @@ class Runner:
         self._environments: dict[Any, set[str]] = {}
         self._cutoffs: dict[str, dict[str, float]] = {}
         self.drops_slow = self.stopped = False
-        self.count, self.started = 0, 0.0
+        self.count, self.started, self._usual = 0, 0.0, 0.0
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -96,6 +96,7 @@ class Runner:
         safe = self.cases.subject.is_operation and case.device in HOST
         if self.cases.local and (safe if self._isolate is None else not self._isolate):
             return [self._inline]
+        _ = case.pickled  # once, and refused here if it cannot be
         if not self._pool:  # several can compile at once, which is most of an OpenCL trial
             count = 1 if case.device in HOST else min(runtime.threads(), _MOST_WORKERS)
             self._pool = [Worker(self.timeout) for _ in range(self._workers or count)]
@@ -147,8 +148,9 @@ class Runner:
 
     def _finish(self, row: Row) -> Row:
         if "environment" in row and not row.get("resumed"):
+            self._usual += (row.get("compile_seconds", self._usual) - self._usual) / 4
             self.store.put(row["key"], row["environment"], "trial", row)
-        if self.drops_slow and row["status"] == "ok":
+        if row["status"] == "ok":
             cutoffs = self._cutoffs.setdefault(row["case"], {})
             best = cutoffs.get(row["hardware"], math.inf)
             cutoffs[row["hardware"]] = min(best, _HOPELESS * row["seconds"])
@@ -159,7 +161,7 @@ class Runner:
         """Rows as they finish. A point is drawn only when a lane is free for it."""
         flying: dict[Future[Row], tuple[Row, Lane]] = {}
         for point in points:
-            if self.stopped or time.perf_counter() > deadline:
+            if self.stopped or time.perf_counter() + self._usual > deadline:
                 break
             if not self.allows(point):
                 continue
@@ -167,7 +169,8 @@ class Runner:
             if needed is None:
                 yield self._finish(row)
                 continue
-            lanes, cutoffs = self._lanes(needed[0]), self._cutoffs.setdefault(row["case"], {})
+            lanes = self._lanes(needed[0])
+            cutoffs = self._cutoffs.setdefault(row["case"], {}) if self.drops_slow else {}
             if lanes[0] is self._inline:
                 yield self._finish(row | self._inline.measure(*needed, _SAMPLING, cutoffs))
                 continue
@@ -181,6 +184,7 @@ class Runner:
 
     def _land(self, flying: dict[Future[Row], tuple[Row, Lane]], deadline: float) -> Iterator[Row]:
         done: set[Future[Row]] = set()
+        deadline += 2 * self._usual  # killing a worker would cost more, as the final needs one
         while not (done or self.stopped or time.perf_counter() > deadline):
             done = wait(flying, 0.05, FIRST_COMPLETED).done
         for future in done:

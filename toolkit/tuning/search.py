@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from .machine import host_lock
-from .space import Point, Space
+from .space import Grid, Point, Space
 from .trials import Row
 
 METHODS = ("model", "random", "exhaustive")
-_FIRST_RANDOM, _DRAWS, _CLIMBERS = 2, 384, 3
+_FIRST_RANDOM, _DRAWS, _CLIMBERS = 2, 256, 3
+_EXHAUSTIBLE = 20_000
 _MOST_OBSERVED = 80  # BLAS solves this on one thread, so none is left spinning beside a timing
-_NOISE, _BOLDNESS = 0.01, 1.0
+_NOISE, _BOLDNESS = 0.01, 2.0
+_PATIENCE = 8  # tries without a gain, after which every other one is a leap
 
 
 def _name(point: Point) -> str:
@@ -59,8 +61,7 @@ def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _likeness(gaps: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    distance = np.sqrt(3 * np.einsum("ijd,ijd,d->ij", gaps, gaps, weights))
-    return (1 + distance) * np.exp(-distance)
+    return np.exp(-np.einsum("ijd,d->ij", gaps, weights))  # rough, as kernels' times are
 
 
 class _Model:
@@ -95,18 +96,29 @@ class _Model:
         return np.einsum("ij,j", across[:, :n], shares) - _BOLDNESS * doubt
 
 
+def _home(point: Point, space: Space) -> Grid:
+    """The grid that a point lies on, if any."""
+    on = (g for g in space.grids if all(n in point and point[n] in x for n, x in g.items()))
+    return next(on, {})
+
+
 def _neighbours(point: Point, space: Space, rng: random.Random) -> Iterator[Point]:
     """The points that differ in one parameter, and some that differ in two."""
-    for grid in space.grids:
-        if all(name in point and point[name] in values for name, values in grid.items()):
-            base = {name: point[name] for name in grid}
-            for name, values in grid.items():
-                at = values.index(base[name])
-                for value in values[max(at - 3, 0) : at + 4]:
-                    other = rng.choice(list(grid))
-                    yield base | {name: value}
-                    yield base | {other: rng.choice(grid[other]), name: value}
-            return
+    grid = _home(point, space)
+    base = {name: point[name] for name in grid}
+    for name, values in grid.items():
+        at = values.index(base[name])
+        for value in values[max(at - 3, 0) : at + 4]:
+            other = rng.choice(list(grid))
+            yield base | {name: value}
+            yield base | {other: rng.choice(grid[other]), name: value}
+
+
+def _leaps(points: Sequence[Point], space: Space, rng: random.Random) -> Iterator[Point]:
+    """Good points with about half their values drawn anew: a model cannot see behind a cliff."""
+    for point in rng.choices(points, k=16):
+        if grid := _home(point, space):
+            yield {n: rng.choice(x) if rng.random() < 0.5 else point[n] for n, x in grid.items()}
 
 
 def _observed(rows: Sequence[Row]) -> list[tuple[Row, float]]:
@@ -134,12 +146,16 @@ def search(
     axes, model = _Axes(space), _Model(len(space.names), rng)
     given: list[Point] = []
     pool: list[Point] = []
+    record, stale = math.inf, 0
+
+    def is_new(point: Point) -> bool:
+        return _name(point) not in seen and allows(point)
+
     while True:
         observed = _observed(rows)
-        # The oldest draws are kept if they are all that is left, and else make way for new ones.
         drawn = list(itertools.islice(unseen, _DRAWS if len(pool) < _DRAWS else _DRAWS // 8))
-        pool = [p for p in pool if _name(p) not in seen] + list(filter(allows, drawn))
-        if len(pool) > _DRAWS and space.size > 8 * _DRAWS:
+        pool += filter(allows, drawn)
+        if space.size > _EXHAUSTIBLE:  # then old draws can make way for good
             del pool[:-_DRAWS]
         if not pool:
             if not drawn:
@@ -148,14 +164,23 @@ def search(
             continue
         point = pool[0]
         if len(observed) > _FIRST_RANDOM:
-            with host_lock(alone=False):
-                points = [settings_of(row, space) for row, _ in observed]
+            points = [settings_of(row, space) for row, _ in observed]
+            if observed[0][1] < record - 0.03:
+                record, stale = observed[0][1], 0
+            stale += 1
+            if stale > _PATIENCE and stale % 2:
+                point = next(filter(is_new, _leaps(points[:8], space, rng)), point)
+            else:
                 near = (q for p in points[:_CLIMBERS] for q in _neighbours(p, space, rng))
-                new = pool + [p for p in near if _name(p) not in seen and allows(p)]
                 landed = {id(row["point"]) for row in rows[-64:]}
-                given = [p for p in given if id(p) not in landed]
-                y = np.array([value for _, value in observed])
-                point = new[int(model.promise(axes(points), y, axes(given), axes(new)).argmin())]
+                given, y = (
+                    [p for p in given[-64:] if id(p) not in landed],
+                    np.array([v for _, v in observed]),
+                )
+                with host_lock(alone=False):
+                    new = pool[-_DRAWS:] + list(filter(is_new, near))
+                    point = new[model.promise(axes(points), y, axes(given), axes(new)).argmin()]
         seen.add(_name(point))
+        pool = [p for p in pool if p != point]
         given.append(point)
         yield point

@@ -49,6 +49,27 @@ def names(function: Any) -> tuple[set[str], bool]:
     return named, any(p.kind is p.VAR_KEYWORD for p in listed)
 
 
+def called(
+    function: Any, args: Sequence[Any], offered: Mapping[str, Any], spare: Sequence[int] = ()
+) -> Any:
+    """Call a user's helper with the keywords that it names. It need not take `spare` arguments."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return function(*args)
+    for given in (args, [x for i, x in enumerate(args) if i not in spare]):
+        try:
+            free = names(function)[0] - signature.bind_partial(*given).arguments.keys()
+            bound = signature.bind(*given, **{k: v for k, v in offered.items() if k in free})
+        except TypeError:
+            continue
+        return function(*bound.args, **bound.kwargs)
+    raise BadType(
+        f"a function of {signature} does not fit: it gets the call's {len(args)} arguments, "
+        f"and those it names of: {', '.join(offered) or 'no parameters'}"
+    )
+
+
 class Subject:
     def __init__(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         if not callable(function):

@@ -149,11 +149,11 @@ class Timing(Shown):
 
     @functools.cached_property
     def _limit(self) -> tuple[float, str]:
-        from .roofline import roofline
+        from .roofline import limit
 
         if self.problem is None or self.problem.device == "reference":
             return math.nan, ""
-        return roofline(self.problem.device).limit(self)
+        return limit(self)
 
     @property
     def share(self) -> float:

@@ -202,6 +202,8 @@ class Station:
         with settings(self._trial):
             samples = self._timer.samples(seconds, _SETTLED, cutoff)
         found = Timing.of(self._timer, samples)
+        if len(samples) > 2 and not self.subject.is_operation:  # a race may show only now and then
+            self.check(self._trial)
         flops = found.flops if self.case.flops is None else self.case.flops
         return {
             "status": "ok" if len(samples) > 2 else "slow",

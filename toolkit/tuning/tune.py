@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
+from ..backends import HOST
 from ..errors import BadValue
 from . import tuned
 from .cases import Cases
@@ -26,6 +27,7 @@ from .trials import Row
 from .work_groups import MODES, around
 
 _FINALISTS, _FINAL_SHARE, _LONGEST_FINAL = 4, 0.15, 2.0
+_FINAL_CALLS = 16  # what a final makes at the least
 _WORK_GROUP_SHARE = 0.3
 
 
@@ -76,7 +78,7 @@ class Tuning(Runs):
                 "faster": f"{self.speedup:.2f} times as fast as the default",
                 "tie": "a tie: nothing clearly beat the default, which stays",
                 "default failed": f"the default failed: {self._default()['reason']}",
-            }[self.verdict] + "; plain calls use it" * self.stored
+            }[self.verdict] + "; plain calls use it" * (self.stored and self.verdict != "tie")
         return facts
 
     def _frame(self) -> Any:
@@ -95,6 +97,7 @@ def _names(row: Row) -> Point:
 
 class _Tuner:
     def __init__(self, runner: Runner, result: Tuning, method: str, seed: int) -> None:
+        self.seconds, self.reserve = result.budget or math.inf, 0.0
         self.runner, self.result, self.method, self.seed = runner, result, method, seed
         self.subject, self.rows = runner.cases.subject, result.rows
 
@@ -175,21 +178,28 @@ class _Tuner:
         if default["status"] == "ok" and self.runner.timeout == DEFAULT_TIMEOUT:
             usual = default["compile_seconds"] + default["seconds"]
             self.runner.timeout = min(5 + math.ceil(20 * usual), DEFAULT_TIMEOUT)
-        yield from self.measure([*self.earlier(), *([] if space else self.branches())], deadline)
+        yield from self.measure(self.earlier())
+        self.runner.drops_slow = True
+        self.reserve = min(_FINAL_CALLS * default.get("seconds", 0), self.seconds / 2)
+        deadline -= self.reserve
+        yield from self.measure([] if space else self.branches(), deadline)
         if not self.runner.stopped and (space is None or space.names):
             yield from self.explore(space or self.own_space(), deadline)
 
-    def run(self, space: Space | None, mode: str | None, seconds: float) -> Generator[Row]:
+    def run(self, space: Space | None, mode: str | None) -> Generator[Row]:
+        seconds = self.seconds
         with self.runner.session():
             final = min(_FINAL_SHARE * seconds, _LONGEST_FINAL)
             end = time.perf_counter() + (seconds - final)
             share = min(_WORK_GROUP_SHARE * seconds, 1e6) if mode else 0
             yield from self._configs(space, end - share)
-            for group in groups(self.rows)[:1] if mode else ():
-                assert mode
-                yield from self.explore(around(winner(group), self.runner.cases, mode), end)
-            for group in groups(self.rows):
-                close = finalists(group, _FINALISTS, always=group[0])
+            for group in groups(self.rows)[:1]:
+                if mode:
+                    sizes = around(winner(group), self.runner.cases, mode)
+                    yield from self.explore(sizes, end - self.reserve)
+            for group in [] if self.runner.stopped else groups(self.rows):
+                cheap = _FINAL_CALLS * group[0]["seconds"] < final
+                close = finalists(group, _FINALISTS, always=group[0] if cheap else None)
                 self.runner.settle(close, min(final, 0.25 * len(close)))
                 # A default that ran elsewhere says nothing of this hardware.
                 fair = group[0] is self.rows[0] or self.rows[0]["status"] != "ok"
@@ -209,6 +219,7 @@ class _Tuner:
             # What is outside the backend's own space, such as float16 sums, was checked here only.
             outside = config.keys() - best["space"].keys()
             safe = all(config[name] == default["config"].get(name) for name in outside)
+            changes.pop("threads", None)  # the best count follows the size
             changes = changes | _names(best) if safe else None
         tuned.remember(self.runner.store, best["problem"], best["environment"], config, changes)
         self.result.stored = True
@@ -252,6 +263,11 @@ def tune(
     if work_groups not in (None, *MODES):
         raise BadValue(f"work_groups is one of {', '.join(map(repr, MODES))}; got {work_groups!r}")
     subject = Subject(function, args, keywords)
+    on_host = subject.is_operation and not any(
+        getattr(x, "device", "cpu") not in HOST for x in (*subject.args, *keywords.values())
+    )
+    if work_groups and (on_host or not subject.is_known):
+        raise BadValue("work_groups is for kernels on an OpenCL device")
     if subject.is_operation and "config" not in subject.named:
         raise BadValue(f"{subject.name} has no parameters to tune; tk.sweep compares its options")
     if not subject.is_operation:
@@ -272,8 +288,8 @@ def tune(
         Runner(cases, restrictions, timeout, isolate, workers, executor, resume),
         Tuning(names),
     )
-    runner.drops_slow, result.budget = True, seconds
-    rows = _Tuner(runner, result, search, seed).run(grids, work_groups, seconds)
+    result.budget = seconds
+    rows = _Tuner(runner, result, search, seed).run(grids, work_groups)
     result.expect(rows, runner.stop, None)
     if not lazy:
         result.wait(progress)

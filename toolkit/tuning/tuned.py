@@ -16,7 +16,7 @@ from ..errors import FileError
 
 # By operation and signature, then by environment and sizes: a config, and its changes or None.
 Table: TypeAlias = dict[tuple[str, str], dict[tuple[str, tuple[int, ...]], tuple[Any, Any]]]
-_FARTHEST = 4  # a neighbour's sizes are each within this factor
+_FARTHEST, _MOST_WORK = 4.001, 8.001  # factors on each of a neighbour's sizes, and on their product
 _unsaved: dict[Path, Table] = {}
 
 
@@ -64,8 +64,11 @@ def tables() -> list[Table]:
 def _distance(a: tuple[int, ...], b: tuple[int, ...]) -> float:
     if len(a) != len(b):
         return math.inf
-    logs = [abs(math.log(max(x, 1) / max(y, 1))) for x, y in zip(a, b, strict=True)]
-    return math.hypot(*logs) if max(logs, default=0) <= math.log(_FARTHEST) else math.inf
+    logs = [math.log(max(x, 1) / max(y, 1)) for x, y in zip(a, b, strict=True)]
+    near = all(abs(x) <= math.log(_FARTHEST) for x in logs) and abs(sum(logs)) <= math.log(
+        _MOST_WORK
+    )
+    return math.hypot(*logs) if near else math.inf
 
 
 def configs(problem: plans.Problem) -> Iterator[plans.Config]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..errors import BadValue
 from .cases import Cases
 from .space import Point, Space
 from .subject import LOCAL_SIZES
@@ -43,7 +42,7 @@ def around(row: Row, cases: Cases, mode: str) -> Space:
     elif "group" in config:
         names, lists = ["group"], sizes(mode, [math.prod(row["problem"].sizes)])
     else:
-        raise BadValue("work_groups is for kernels on an OpenCL device")
+        names, lists = [], []
     return Space(
         {name: [value] for name, value in config.items()} | dict(zip(names, lists, strict=False))
     )

@@ -1,5 +1,6 @@
 """Encoding block formats."""
 
+import dataclasses
 import tracemalloc
 
 import gguf
@@ -12,6 +13,7 @@ from golden import cases
 from golden.make_quantizers import rmse, samples
 from toolkit.backends.cpu import runtime
 from toolkit.dtypes.formats import FORMATS
+from toolkit.kernel import isa
 
 OTHERS = cases("quantizers")
 GGML = cases("ggml") | {"q2_0": OTHERS["q2_0"]}
@@ -48,6 +50,25 @@ def test_closed_forms_on_opencl(name, opencl):
 @pytest.mark.parametrize("name", ["q4_0", "q8_0", "mxfp4"])
 def test_closed_forms_on_every_instruction_set(name, each_isa):
     check_bytes(name)
+
+
+def test_microscaling_on_opencl(opencl):
+    case = OTHERS["mxfp8"]
+    got = tk.quantize(tk.asarray(case["input"], device=opencl), "mxfp8")
+    np.testing.assert_array_equal(got.numpy(), case["decoded"])
+    not_a_number = tk.frombuffer(bytes([255] * 33), "mxint8", [32], device=opencl)
+    assert np.isnan(not_a_number.numpy()).all()
+
+
+def test_vectors_of_sixteen_lanes(restore_isa):
+    """The width of AVX-512, on any processor."""
+    w, dtype = np.asfortranarray(SAMPLES["c_fc"][0][:43]), tk.affine("uint8", axis=0)
+    want = rmse(tk.quantize(w, "q6_k"), w), tk.quantize(w, dtype).dtype
+    tk.set_isa(dataclasses.replace(isa.available()["generic"], lanes=16))
+    check_bytes("q8_0")
+    check_bytes("q5_1")
+    assert rmse(tk.quantize(w, "q6_k"), w) == pytest.approx(want[0], rel=1e-3)
+    assert tk.quantize(w, dtype).dtype == want[1]
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "nf4"])

@@ -134,7 +134,7 @@ def encode_bytes(k: Builder, item: Value, lanes: int, format: Block, form: Form)
         tops[i] = k.constant(0, I32)
     factors, scales = k.array(F32, tops.size), k.array(I32, tops.size)
     for i in k.range(0, count, lanes):
-        top = functools.reduce(k.max, transpose([tops[i + lane] for lane in range(lanes)]))
+        top = _greatest_of_each([tops[i + lane] for lane in range(lanes)])
         scale = top.view(F32) / format.code.ladder[-1]
         factors[i], scales[i] = k.min(2 * inverse(scale), LARGEST), format.scale.encode(scale)
         _report(~(scale <= format.scale.ladder[-1]), (first + i).__add__)
@@ -149,6 +149,17 @@ def encode_bytes(k: Builder, item: Value, lanes: int, format: Block, form: Form)
             halves = k.clip((x * factor).cast(I32), -(2**15), 2**15 - 1).cast(I16)
             code = halves + (halves > 0).cast(I16) >> 1  # ties go away from zero
             out.view(I8)[at] = k.clip(code, -128, 127).cast(I8)
+
+
+def _greatest_of_each(vectors: list[Value]) -> Value:
+    """A lane for each vector. Every round halves their number, and the lanes left of each."""
+    lanes = len(vectors)
+    for step in (1 << i for i in range(lanes.bit_length() - 1)):
+        own = [lanes + j if j & step else j for j in range(lanes)]
+        other = [j ^ step for j in own]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.k.max(a.shuffle(own, b), a.shuffle(other, b)) for a, b in pairs]
+    return vectors[0]
 
 
 def _are_finite(values: Column) -> Value:

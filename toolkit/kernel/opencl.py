@@ -35,7 +35,7 @@ def _number(value: np.generic) -> str:
         suffix = "U" * (type.kind == "u") + "L" * (type.itemsize == 8)
         return f"({number + 1}{suffix} - 1)" if number < 0 else f"{number}{suffix}"
     if np.isnan(value):
-        return "NAN"
+        return "(0.0f / 0.0f)"  # drivers do not take NAN for a constant
     if np.isinf(value):
         return str(value).replace("inf", "INFINITY")
     return repr(value.item()) + "f" * (type != F64)
@@ -152,6 +152,8 @@ class OpenCLBuilder(Builder):
         return Pointer(self, name, type, space)
 
     def table(self, values: np.ndarray) -> Pointer:
+        if np.isnan(values).any():  # not every driver's NAN is a constant expression
+            return self.table(values.view(f"u{values.itemsize}")).view(values.dtype)
         line = (
             f"__constant {self._spell(values.dtype)} @[] = {{{', '.join(map(_number, values))}}};"
         )

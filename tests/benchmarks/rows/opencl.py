@@ -24,10 +24,17 @@ def pocl():
 @side("toolkit")
 def ours(d):
     import toolkit as tk
+    from toolkit.backends.opencl import memory
 
     x, w = (tk.asarray(a, device=f"opencl:{pocl()[1]}") for a in (d.x, repeat_rows(d.w, d.n)))
     columns = w.T
-    yield Variant("ours", lambda: tk.matmul(x, columns).numpy())  # numpy() waits for the device
+
+    def run():
+        product = tk.matmul(x, columns)
+        memory.synchronize(product.device)
+        return product
+
+    yield Variant("ours", run)
 
 
 @side("clblast")

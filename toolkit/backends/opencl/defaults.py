@@ -2,20 +2,45 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 
 from ...dtypes import Block, Scalar
+from ...dtypes.levels import Uniform
+from ...dtypes.scalar import FLOAT32
 from ...plans import Config
 from ..product import Product
 from . import tensor_cores
-from .matrices import runs_along_k
+from .matrices import in_place, is_verbatim, runs_along_k
 from .runtime import Device
 
 _FEW_ROWS = 8
+# A compute unit's products a nanosecond, then m0, n0, k0, lws_x and lws_y.
+_LOCAL_TILES = [
+    (160, 8, 8, 8, 16, 16),
+    (135, 8, 8, 16, 16, 8),
+    (105, 4, 4, 16, 16, 16),
+    (65, 2, 4, 32, 16, 8),
+]
+# The same in float16, with k0 in bytes.
+_TENSOR_TILES = [
+    (850, 8, 16, 64, 8, 16),
+    (650, 8, 8, 64, 16, 8),
+    (450, 4, 8, 64, 8, 16),
+    (200, 2, 8, 128, 8, 8),
+]
+_STEP_NANOSECONDS = 400  # a step waits for memory at least this long
 
 
 def has_blocks_along_k(product: Product) -> bool:
     return isinstance(product.b.dtype, Block) and product.b.axes[-1].stride == 1
+
+
+def _is_unrolled(product: Product) -> bool:
+    """Whether a CPU should decode a whole block in a step. Tables would be read lane by lane."""
+    dtype = product.b.dtype
+    linear = isinstance(dtype, Block) and isinstance(dtype.code.levels, Uniform)
+    return linear and has_blocks_along_k(product) and dtype.block_size <= 256
 
 
 def _is_plain(product: Product) -> bool:
@@ -27,7 +52,7 @@ def _is_plain(product: Product) -> bool:
 def strategy(product: Product, on: Device, available: list[str]) -> str:
     m = product.sizes[0]
     if on.is_cpu:
-        if m <= (2 if product.b.dtype.block_size == 1 else _FEW_ROWS):
+        if m <= (2 if product.b.dtype.block_size == 1 else 32 if _is_unrolled(product) else 8):
             return "vector"
         return "reshaped_rhs_only" if _is_plain(product) else "reshaped"
     if m <= _FEW_ROWS:
@@ -47,39 +72,79 @@ def _cpu_tile(product: Product, on: Device, strategy: str) -> Config:
     along_k, blocks = runs_along_k(product, "b"), product.b.dtype.block_size > 4
     if strategy == "local":
         return _tile(4, 16, 8, 2, 8)
+    if strategy == "vector" and _is_unrolled(product):
+        return _tile(min(m, 4), 2 * lanes, product.b.dtype.block_size, 1, 1, reshape_rhs=1)
     if strategy in ("vector", "native") and along_k:
-        m0, k0 = min(m, 4), 32 if blocks else lanes
+        m0, k0 = min(m, 4), 32 if blocks else min(2 * lanes, 16) if m == 1 else lanes
         return _tile(m0, 4, k0, 1, 8 if strategy == "vector" else 4)
     if strategy == "vector":
-        return _tile(min(m, 4), 4 * lanes, 1, 1, 1)
+        return _tile(min(m, 4), 64 if m == 1 else 4 * lanes, 1, 1, 1)
     vectors = min(4 if on.lanes == 16 and k <= 2048 else 2, -(-n // lanes))
     m0 = 12 if on.lanes == 16 and vectors <= 2 else 6
-    return _tile(m0 if m > 4 else 4, vectors * lanes if vectors != 3 else 4 * lanes, 1, 1, 16)
+    return _tile(m0 if m > 4 else 4, vectors * lanes if vectors != 3 else 4 * lanes, 1, 4, 4)
 
 
-def _gpu_vectors(product: Product) -> Iterator[Config]:
-    m0, dtype = min(product.sizes[0], 4), product.b.dtype
+def _gpu_vectors(product: Product, on: Device) -> Iterator[Config]:
+    (m, n, k, batches), dtype = product.sizes, product.b.dtype
+    m0, tiles = min(m, 4), []
     if has_blocks_along_k(product):
-        yield _tile(m0, 1, dtype.block_size, 16, 16, reshape_rhs=1)
+        n0 = 2 if dtype.block_size <= 64 else 1
+        tiles.append(_tile(m0, n0, dtype.block_size, 16, 16, reshape_rhs=1))
     if runs_along_k(product, "b"):
-        yield _tile(m0, 2, 16 if dtype.bits < 16 else 8, 32, 4)
+        k0 = 16 if dtype.bits < 16 else 8 if dtype.bits < 32 else 4
+        parts = min(1 << (max(k // k0, 1).bit_length() - 1), 32)
+        tiles.append(_tile(m0, 2 if m0 == 1 else 4, k0, parts, 128 // parts))
     else:
-        yield _tile(m0, 4, 1, 8, 32)
+        tiles.append(_tile(m0, 8 if dtype.bits <= 16 else 4, 4, 8, 32))
+    for tile in tiles:
+        along_k = runs_along_k(product, "b") and "reshape_rhs" not in tile
+        parts, across = (tile[f"lws_{axis}"] for axis in ("xy" if along_k else "yx"))
+        groups = -(-m // m0) * -(-n // (tile["n0"] * across)) * batches
+        most = min(2 * on.info.max_compute_units // groups, k // (2 * tile["k0"] * parts), 256)
+        yield tile | {"split_k": max(most, 1)}
 
 
-def _groups(product: Product, tile: Config) -> int:
-    m, n, _, batches = product.sizes
-    return -(-m // (tile["m0"] * tile["lws_y"])) * -(-n // (tile["n0"] * tile["lws_x"])) * batches
+def _nanoseconds(product: Product, on: Device, tile: Config, rate: float) -> float:
+    """A rough time, given the products that a compute unit makes in a nanosecond."""
+    (m, n, k, batches), parts = product.sizes, tile["split_k"]
+    rows, columns = tile["m0"] * tile["lws_y"], tile["n0"] * tile["lws_x"]
+    groups = -(-m // rows) * -(-n // columns) * batches * parts
+    waves = -(-groups // on.info.max_compute_units)
+    steps = -(-k // (tile["k0"] * parts)) + 2
+    adding = (parts > 1) * (4000 + parts * m * n * batches / 250)
+    return steps * max(waves * rows * columns * tile["k0"] / rate, _STEP_NANOSECONDS) + adding
+
+
+def _reshapes(product: Product, side: str, held: Scalar, tensor: bool) -> int:
+    """Whether a pass of its own costs less than staging the side as it lies."""
+    place, (m, n, *_) = product.layouts[side], product.sizes
+    reused = (n if side == "a" else m) > 256
+    if not tensor:
+        return int(reused and isinstance(place.dtype, Block))
+    width = 16 // held.word.itemsize
+    reading = in_place(product, side, held, 1, width, width)
+    straight = reading.along_k and reading.aligned and reading.width == width
+    if straight and is_verbatim(place.dtype, held, product.epilogue.sums):
+        return 0
+    decoded = product.epilogue.sums.kind == "f" and not isinstance(place.dtype, Scalar)
+    return int(reused or (side == "b" and not decoded))
 
 
 def _gpu_staged(product: Product, on: Device, held: tuple[Scalar, Scalar] | None) -> list[Config]:
-    if held:
-        k0 = tensor_cores.SLICE_BYTES // held[0].word.itemsize
-        tiles = [_tile(8, 16, k0, 8, 16), _tile(4, 8, k0, 8, 16), _tile(2, 8, 2 * k0, 4, 16)]
-    else:
-        tiles = [_tile(8, 8, 8, 16, 16), _tile(4, 4, 16, 16, 16), _tile(2, 4, 32, 8, 16)]
-    enough = [tile for tile in tiles if _groups(product, tile) >= 0.9 * on.info.max_compute_units]
-    return enough or tiles[-1:]
+    a, b = held or (FLOAT32, FLOAT32)
+    flags = {"reshape_lhs": _reshapes(product, "a", a, bool(held))}
+    flags["reshape_rhs"] = _reshapes(product, "b", b, bool(held))
+    timed = []
+    for rate, m0, n0, k0, *group in _TENSOR_TILES if held else _LOCAL_TILES:
+        stages = 2
+        if held:
+            stages = min((on.info.local_mem_size - 1) // (k0 * (m0 * group[1] + n0 * group[0])), 4)
+            k0, rate = k0 // a.word.itemsize, rate * {1: 2, 2: 1, 4: 0.4}[a.word.itemsize]
+        for parts in (1, 2, 3, 4, 6, 8, 16, 32, 64):
+            tile = _tile(m0, n0, k0, *group, stages=max(stages, 2), split_k=parts, **flags)
+            timed.append((_nanoseconds(product, on, tile, rate), tile))
+    tiles = [tile for _, tile in sorted(timed, key=operator.itemgetter(0))]
+    return [tiles[0], tiles[0] | {"stages": 2}, *(tile for tile in tiles if tile["split_k"] == 1)]
 
 
 def configs(product: Product, on: Device, strategy: str) -> Iterator[Config]:
@@ -93,7 +158,7 @@ def configs(product: Product, on: Device, strategy: str) -> Iterator[Config]:
     elif on.is_cpu:
         tiles = [_cpu_tile(product, on, strategy)]
     elif strategy == "vector":
-        tiles = list(_gpu_vectors(product))
+        tiles = list(_gpu_vectors(product, on))
     elif strategy == "local":
         tiles = _gpu_staged(product, on, None)
     else:

@@ -28,19 +28,19 @@ _MOST_PRIVATE_BYTES = 1 << 19  # of a work-group; PoCL overflows its stack witho
 
 def _arithmetic(product: Product, on: Device, config: plans.Config) -> Arithmetic:
     sums, depth, tensor = product.epilogue.sums, product.sizes[2], config["strategy"] == "tensor"
+    factors: tuple[Scalar, ...] = tensor_cores.factors(product) or ()
     if config.get("accumulator") == "float16":
         return Arithmetic(F16) if on.has_half else Arithmetic(F32, halved=True)
     if sums == F32 and tensor:
-        paired = tensor_cores.PAIR in (tensor_cores.factors(product) or ())
-        chunk = _TENSOR_CHUNKS[product.precision] // (2 if paired else 1)
+        chunk = _TENSOR_CHUNKS[product.precision] // (2 if tensor_cores.PAIR in factors else 1)
         return Arithmetic(F32, chunk * (depth > chunk))
     if sums.kind == "f":
         return Arithmetic(sums, _FLOAT_CHUNK * (sums == F32 and depth > _LONGEST_SUM))
-    if tensor and (tensor_cores.factors(product) or ())[0] is not FLOAT16:
+    if tensor and FLOAT16 not in factors:
         return Arithmetic(I32)
     # Floats multiply faster than integers, and are exact up to 2**24.
     exact = int(2**24 * max(depth, 1) // max(product.bound, depth, 1))
-    if exact < 256:
+    if exact < max(256, 2 * config["k0"] * (not tensor)):
         return Arithmetic(U64 if sums == I64 else sums)
     chunk = min(1 << exact.bit_length() - 1, _FLOAT_CHUNK) // (2 if tensor else 1)
     spare = 0 if config["strategy"] in ("local", "tensor") else config["k0"]  # for the tail
@@ -78,14 +78,14 @@ def _as_image(reading: Reading, on: Device) -> Reading:
     return reading._replace(width=4, image=True)
 
 
-def _raw(product: Product, config: plans.Config) -> Reading:
+def _raw(product: Product, config: plans.Config, lanes: int) -> Reading:
     """A block format's own words, with those of a work-group's rows side by side."""
     dtype, n0 = product.b.dtype, config["n0"]
     if config["k0"] != dtype.block_size:
         raise BadConfig(f"with reshape_rhs=1, k0 is {dtype}'s block size, {dtype.block_size}")
     size = math.gcd(dtype.block_bytes, 4)
     blocking = Blocking(n0 * config["lws_x"], 1, 1, False, False)
-    width = vector_width(n0, staged.VECTOR_BYTES // size)
+    width = vector_width(n0, lanes)
     return Reading(SCALARS[f"uint{8 * size}"], False, width, blocking=blocking, raw=True)
 
 
@@ -99,7 +99,7 @@ def _direct(
         b = _reshaped(_compact(product.b.dtype, sums, working), blocking, most)
         b = _as_image(b, on) if config["export_to_cl_image_rhs"] else b
     elif config.get("reshape_rhs"):
-        b = _raw(product, config)
+        b = _raw(product, config, most if on.is_cpu else 4)
     else:
         b = in_place(product, "b", working, n0, k0, most)
     broadcasts = on.is_cpu and not b.along_k  # from memory, which is free there

@@ -6,7 +6,7 @@ from ...dtypes import Block
 from ...kernel import Value
 from ...kernel.opencl import OpenCLBuilder
 from ..access import Run
-from .blocks import DECODED, decoder
+from .blocks import decoder
 from .matrices import Reshaped, matrix
 from .split import Share
 from .tile import Design, Spread, Tile
@@ -25,7 +25,7 @@ def _sum(operands: Share, design: Design, m: Value, n: Value, part: Value, parts
         left, dtype = tile.patch(a.patch(m, step * k0, masked), design.a), operands.b.dtype
         if design.b.raw:
             assert isinstance(b, Reshaped) and isinstance(dtype, Block)
-            tile.add(left, tile.patch(decoder(b, dtype, n, step, design.n0), DECODED))
+            tile.add(left, tile.patch(decoder(b, dtype, n, step, design.n0), design.b))
         else:
             tile.add(left, tile.patch(b.patch(n, step * k0, masked), design.b))
 

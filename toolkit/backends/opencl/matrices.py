@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-from ...dtypes import Block, Scalar
+from ...dtypes import Affine, DType, Scalar
 from ...kernel import U32, Index, Pointer, Type, Value
 from ...kernel.opencl import OpenCLBuilder, spell
 from ...layout import Layout
@@ -79,6 +79,12 @@ def runs_along_k(product: Product, side: str) -> bool:
     return depth.stride == 1 or rows.stride != 1 or (side == "a" and product.window is not None)
 
 
+def is_verbatim(dtype: DType, held: Scalar, sums: Type) -> bool:
+    """Whether the stored words are the ones to hold."""
+    exact = sums.kind != "f" and isinstance(dtype, Affine) and dtype.symmetric
+    return dtype is held or (exact and storage(dtype) is held)
+
+
 def in_place(
     product: Product, side: str, held: Scalar, rows: int, depth: int, most: int
 ) -> Reading:
@@ -101,15 +107,9 @@ class InPlace:
         self.tensor: Access = getattr(operands, side)
         self.rows = operands.M if side == "a" else operands.N
         self.windowed = side == "a" and operands.product.spatial > 0
+        self.is_verbatim = is_verbatim(self.tensor.dtype, reading.held, operands.epilogue.sums)
         if reading.aligned:
             self.tensor.data = Aligned.of(self.tensor.data)
-
-    @property
-    def is_verbatim(self) -> bool:
-        """Whether the stored words are the ones to hold."""
-        held, dtype = self.reading.held, self.tensor.dtype
-        exact = self.operands.epilogue.sums.kind != "f" and getattr(dtype, "symmetric", False)
-        return dtype is held or (exact and not isinstance(dtype, Block) and storage(dtype) is held)
 
     def read(self, row: Value, column: Value, masked: bool) -> Value:
         """A vector from that place. Past the last row it is junk; past K, zero if `masked`."""

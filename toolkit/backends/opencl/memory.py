@@ -37,7 +37,7 @@ def image(device: str, buffer: Any, channel: cl.channel_type, pixels: int) -> cl
         return cl.create_image(context, cl.mem_flags.READ_ONLY, format, (pixels,), buffer=memory)
 
 
-def _copy(device: str, target: Any, source: Any, **where: int) -> None:
+def _copy(device: str, target: Any, source: Any, **where: Any) -> None:
     with runtime.reporting(device, "finish its work and copy a tensor"):
         event = cl.enqueue_copy(runtime.device(device).queue, target, source, **where)
     runtime.record("transfer", event)

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pyopencl as cl
@@ -115,6 +115,8 @@ class Device:
         self.lanes = min(self.info.native_vector_width_float, 16) if self.is_cpu else 1
         exact = self.info.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self.options = ["-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)
+        if self.info.platform.name == "Oclgrind":  # it misreads some of its optimiser's vector code
+            self.options.append("-cl-opt-disable")
 
 
 device = functools.cache(Device)
@@ -146,9 +148,9 @@ class Kernel:
             program = cl.Program(on.context, self.source).build(on.options)
             self.handle = cl.Kernel(program, k.name)
             size = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            self.largest_group = self.handle.get_work_group_info(size, on.info)
-        if k.group:  # the compiler was told to make room; NVIDIA reports 256 regardless
-            self.largest_group = on.info.max_work_group_size if on.is_nvidia else self.largest_group
+            self.largest_group = cast(int, self.handle.get_work_group_info(size, on.info))
+        if k.group and on.is_nvidia:  # its compiler has made room, yet it reports 256 regardless
+            self.largest_group = on.info.max_work_group_size
         self.setting_arguments = threading.Lock()
         self.scalars: object = None  # those that the handle holds now
 

@@ -117,7 +117,7 @@ class Tile:
         return Patch(lambda i, j: self._factor(reading.held, read(i, j)), *reading[1:3])
 
     def _factor(self, held: Scalar, words: Value) -> Value:
-        if words.type.kind == "f":  # an image has decoded them already
+        if words.type.kind == "f":  # they are decoded already
             return words.cast(self.type)
         if self.type == F16 and held is FLOAT16:
             return words.view(F16)

@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from benchmarks.board import Case, Row, Variant, side
 
+BYTECODE = Path(__file__).parents[3] / ".peers/bytecode"
 SCRIPT = """
 import time
 {setup}
@@ -25,6 +27,7 @@ q4_0 = tk.frombuffer(block * (256 * 8), "q4_0", (256, 256))
 # A call on matrices of ones, and the value that fills its result.
 FIRST_CALLS = {
     "add": ("tk.add(ones, ones)", 2),
+    "add OpenCL": ("tk.add(on_device, on_device).numpy()", 2),
     "decode q4_0": ("q4_0.numpy()", 1),
     "quantize q4_k": ('tk.quantize(ones, "q4_k")', 1),
     "matmul float32": ("tk.matmul(ones, ones)", 256),
@@ -36,10 +39,13 @@ FIRST_CALLS = {
 
 
 def in_new_process(label, statement, setup="", check="True"):
+    """Python's bytecode is cached on every side, as it is for an installed package."""
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(BYTECODE)}
+
     def run():
         script = SCRIPT.format(setup=setup, statement=statement, check=check)
         with tempfile.TemporaryDirectory() as empty:
-            env = os.environ | {"TOOLKIT_HOME": empty, "POCL_CACHE_DIR": empty}
+            env = os.environ | bytecode | {"TOOLKIT_HOME": empty, "POCL_CACHE_DIR": empty}
             done = subprocess.run(
                 [sys.executable, "-c", script], env=env, capture_output=True, text=True
             )
@@ -47,6 +53,7 @@ def in_new_process(label, statement, setup="", check="True"):
             raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
         return float(done.stdout)
 
+    run()
     return Variant(label, run, self_timed=True)
 
 

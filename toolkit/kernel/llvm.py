@@ -245,6 +245,10 @@ class LLVMBuilder(Builder):
         return self.intrinsic(f"vector.reduce.or.v{condition.lanes}i1", condition[0], condition)
 
     def from_half(self, bits: Value) -> Value:
+        if bits.lanes == 1 and self.isa.has("f16c"):
+            # LLVM would merge the bits into a used register, which chains a loop's rounds together.
+            pin = f'call <8 x i16> asm "", "=x,0"({operand(bits.spread(8))}) memory(none)'
+            return self.from_half(self.emit(pin, U16, 8))[0]
         return bits.view(_HALF).cast(F32)
 
     def to_half(self, value: Value) -> Value:

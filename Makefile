@@ -8,7 +8,7 @@ OPENCL_WORKS := $(BIN)/python -c "import pyopencl as cl; \
 	cl.Program(cl.create_some_context(False), 'kernel void k() {}').build()" 2> /dev/null
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test bench oclgrind setup
+.PHONY: lab test test-outside notebooks bench oclgrind setup
 
 lab: setup
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS) notebooks
@@ -18,7 +18,15 @@ test: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
-	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg notebooks
+	$(BIN)/pytest -n 2 --dist loadscope --nbval --nbval-current-env \
+		--nbval-sanitize-with notebooks/sanitize.cfg notebooks
+
+# The toolkit as a newcomer meets it: in Chromium, and installed from nothing.
+test-outside: setup
+	$(BIN)/pytest -m outside $(ARGS)
+
+notebooks: setup
+	$(BIN)/python notebooks/refresh.py $(ARGS)
 
 bench: setup
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.install

@@ -26,14 +26,15 @@ class Budget(Panel):
 
     def __init__(self, survey: Any, rules: Any = None) -> None:
         super().__init__()
-        self._survey, self._rules, self.plan = survey, rules, None
+        self._survey, self._rules = survey, rules
+        self.plan: Any = None
         measured = {name: c for name, c in _COSTS.items() if survey.table[c].notna().all()}
         self.cost, self._is_listing = widgets.ToggleButtons(options=measured), False
         self.budget = widgets.SelectionSlider(options=[0], layout={"width": "450px"})
         self.path, self._facts = widgets.Text("model.gguf"), html()
         self.save_button = widgets.Button(description="Save", icon="download")
         self.cost.observe(lambda _: self._list_budgets(), "value")
-        self.budget.observe(lambda _: self._is_listing or self._replan(), "value")
+        self.budget.observe(lambda _: None if self._is_listing else self._replan(), "value")
         self.save_button.on_click(lambda _: self._begin_saving())
         rows = (
             [caption("limit the"), self.cost],
@@ -48,7 +49,8 @@ class Budget(Panel):
     def _list_budgets(self) -> None:
         cost = self.cost.value
         self._front = self._survey.front(cost, rules=self._rules)
-        limits = np.unique(np.linspace(*self._front[cost].iloc[[0, -1]], _STOPS)).tolist()
+        least, most = self._front[cost].iloc[[0, -1]]
+        limits = np.unique(np.linspace(least, most, _STOPS)).tolist()
         named = (lambda size: f"{size / 1e6:,.4g} MB") if cost == "bytes" else duration
         self._is_listing = True
         self.budget.options = [(named(limit), limit) for limit in limits]

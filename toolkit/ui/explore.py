@@ -78,8 +78,18 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(*map(widened, args))
 
 
-def _arrays(args: Any) -> tuple[Any, ...]:
-    args = args if isinstance(args, list | tuple) else [args]
+def _then(inputs: Callable[..., Any], change: Callable[[Any], Any]) -> Callable[..., Any]:
+    """`inputs`, with the same parameters, and a change to the arguments that it makes."""
+
+    @functools.wraps(inputs)
+    def changed(*args: Any, **point: Any) -> Any:
+        made = inputs(*args, **point)
+        return change(made if isinstance(made, list | tuple) else [made])
+
+    return changed
+
+
+def _arrays(args: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(borrow(each).numpy() if is_data(each) else each for each in args)
 
 
@@ -100,7 +110,8 @@ class Explorer(Panel):
         self._asked: Any = None  # the choices for which the backend listed its parameters
         self._fixed = self._usual_space() if space is None else _grid(space)
         self._is_open = space is None and "config" in self._subject.named
-        self.runs = sweep(function, *args, space=self._fixed, **options | {"lazy": True})
+        sweep(function, *args, space=self._fixed, lazy=True, **options)  # refuses bad arguments
+        self.runs = Runs([])
         self.controls: dict[str, Control] = {}
         self._rows = widgets.VBox()
         offered = self._offered(self._subject.args, {})
@@ -216,14 +227,13 @@ class Explorer(Panel):
             raise BadValue("the reference is a result for other data; give a function as reference")
 
         def replaced(args: Any) -> list[Any]:
-            args = args if isinstance(args, list | tuple) else [args]
             args, remark = substituted(subject.name, args, tensor)
             remarks[:] = [remark] * bool(remark)
             return args
 
         if inputs is None:
             return replaced(subject.args), options, remarks
-        options["inputs"] = functools.wraps(inputs)(lambda **point: replaced(inputs(**point)))
+        options["inputs"] = _then(inputs, replaced)
         return (), options, remarks
 
     def _beside(self, job: Job, space: Grid, args: Any, inputs: Any) -> dict[str, Runs]:
@@ -231,13 +241,15 @@ class Explorer(Panel):
         shaping = {
             n: v for n, v in space.items() if n == "shape" or inputs and n in names(inputs)[0]
         }
-        found, place = {}, (repr(shaping), self.file.path.value, self.file.tensor.value)
-        plain = inputs and functools.wraps(inputs)(lambda **point: _arrays(inputs(**point)))
+        found, place = {}, (repr(shaping), self.file.choice)
+        plain = inputs and _then(inputs, _arrays)
         for name, function in self._baselines.items():
             if (runs := self._timed.get((name, place))) is None:
                 self.status.value = f"Timing {escape(name)}…"
-                options = {"inputs": plain, "reference": _in_float64(function), "tolerance": np.inf}
-                runs = sweep(function, *_arrays(args), space=shaping, lazy=True, **options)
+                runs = sweep(
+                    function, *_arrays(args), space=shaping, inputs=plain,
+                    reference=_in_float64(function), tolerance=np.inf, lazy=True,
+                )  # fmt: skip
                 job.on_cancel(runs.stop)
                 if not runs.wait(progress=False).stopped:
                     self._timed[name, place] = runs
@@ -251,8 +263,8 @@ class Explorer(Panel):
             self.status.value = f"Choose at least one value of {escape(empty[0])}."
             return
         args, options, remarks = self._call()
-        asked = [v for v in self.space.values() if isinstance(v[0], str)], self.file.tensor.value
-        if self._is_open and self._asked != (asked := (*asked, self.file.path.value)):
+        asked = self.file.choice, [v for v in self.space.values() if isinstance(v[0], str)]
+        if self._is_open and self._asked != asked:
             offered, self._asked = self._offered(args, self.space), asked
             self._show(offered, self.space)
         if afresh:

@@ -75,6 +75,10 @@ class FilePicker:
         for each in (self.path, self.tensor):
             each.observe(lambda _: self._is_listing or self._changed(), "value")
 
+    @property
+    def choice(self) -> tuple[str, str | None]:
+        return self.path.value, self.tensor.value
+
     def _list(self, path: str, options: list[tuple[str, str]], first: str | None) -> None:
         self._is_listing = True
         self.tensor.options, self._listed = options, path

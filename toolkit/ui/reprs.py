@@ -76,7 +76,7 @@ def _device(name: str) -> str:
 
 def _file(file: TensorFile) -> tuple[str, str]:
     shown = itertools.islice(file.entries.items(), _MOST_ENTRIES)
-    rows = [(name, each.dtype or "unreadable", each.shape) for name, each in shown]
+    rows = [(name, str(each.dtype or "unreadable"), str(each.shape)) for name, each in shown]
     rows += [(f"and {len(file) - len(rows):,} more", "", "")] * (len(file) > len(rows))
     return f"{file.kind} file of {len(file):,} tensors", _table(rows, ("name", "dtype", "shape"))
 

@@ -69,8 +69,7 @@ def spacing(dtypes: Any, *, ax: Axes | None = None) -> Axes:
     """The gap between neighbouring values of scalar types, over each one's positive range."""
     curves, ax = {each: _binades(each) for each in _listed(dtypes)}, axes(ax)
     for i, (dtype, (values, gaps)) in enumerate(curves.items()):
-        style = look(i) | {"markevery": [0, -1], "ms": 5, "label": dtype.name}
-        ax.step(values, gaps, where="post", **style)
+        ax.step(values, gaps, where="post", markevery=[0, -1], ms=5, label=dtype.name, **look(i))
     for axis, part in ((ax.xaxis, 0), (ax.yaxis, 1)):
         logarithmic(axis, [each for curve in curves.values() for each in curve[part]])
     ax.set(xlabel="value", ylabel="gap to the next value")

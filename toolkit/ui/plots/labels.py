@@ -15,9 +15,9 @@ from .style import GREY
 
 _MOST = 80
 _MARKER = 4  # points from a marker's centre to its edge
-_TURNS = np.radians([0, 180, 90, 270, 45, 135, 315, 225, 20, 160, 340, 200, 70, 110, 290, 250])
+_TURNS = np.radians([90, 180, 0, 135, 45, 270, 315, 225, 20, 160, 340, 200, 70, 110, 290, 250])
 _WAYS = np.tile(np.stack([np.cos(_TURNS), np.sin(_TURNS)], 1), (5, 1))
-_REACH = np.repeat([6, 12, 20, 30, 42], len(_TURNS))[:, None]  # points, nearest first
+_REACH = np.repeat([6, 14, 22, 31, 42], len(_TURNS))[:, None]  # points, nearest first
 
 
 class _Placer(Artist):
@@ -36,21 +36,25 @@ class _Placer(Artist):
         assert isinstance(ax, Axes)
         centres = ax.transData.transform(self.points)
         lows, highs, leaders = centres - _MARKER * unit, centres + _MARKER * unit, []
+        is_far = _REACH[:, 0] > _REACH[0, 0]  # these spots get a line to their point
         for label in self.labels:
             label.set_visible(True)
             point = ax.transData.transform(label.xy)
-            half = label.get_window_extent(renderer).size / 2 + 0.6 * unit
+            half = np.array(label.get_window_extent(renderer).size) / 2 + 0.6 * unit
             tips = point + _WAYS * _REACH * unit
             middles = tips + np.clip(2 * _WAYS, -1, 1) * half
             low, high = (middles - half)[:, None], (middles + half)[:, None]
             free = ~((low < highs) & (high > lows)).all(2).any(1)
             free &= ((low >= ax.bbox.min) & (high <= ax.bbox.max)).all((1, 2))
+            gaps = np.hypot(*(np.clip(centres, low, high) - centres).T)  # from points to spots
+            own = np.hypot(*(np.clip(point, low[:, 0], high[:, 0]) - point).T)
+            free &= is_far | (gaps.min(0) >= own - 0.1)  # else it would seem to name another
             label.set_visible(bool(free.any()))
             if free.any():
                 spot = free.argmax()
                 label.xyann = tuple((middles[spot] - point) / unit)
                 lows, highs = np.vstack([lows, low[spot]]), np.vstack([highs, high[spot]])
-                leaders += [(point, tips[spot])] * bool(_REACH[spot, 0] > _REACH[0, 0])
+                leaders += [(point, tips[spot])] * bool(is_far[spot])
         lines = LineCollection(leaders, colors=GREY, linewidths=0.5, transform=IdentityTransform())
         lines.set_figure(ax.figure)
         lines.draw(renderer)
@@ -66,7 +70,7 @@ def name_points(ax: Axes, points: Any, names: Any, colours: Any) -> None:
         if name and len(placer.labels) < _MOST:
             label = ax.annotate(
                 name, (x, y), (0, 0), textcoords="offset points", ha="center", va="center",
-                fontsize=8, color=colour,
+                fontsize=8, color=colour, bbox={"fc": "white", "lw": 0, "pad": 0.3, "alpha": 0.8},
             )  # fmt: skip
             label.set_in_layout(False)
             placer.labels.append(label)

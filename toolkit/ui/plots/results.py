@@ -131,4 +131,4 @@ def spread(rows: Any, measure: str) -> Any:
     """Half the interquartile range of the timings, in the measure's unit."""
     if measure not in (*_RATES, "seconds") or not {"spread", "seconds"} <= set(rows):
         return None
-    return (rows[measure] * (rows["spread"] / rows["seconds"]).clip(upper=1)).fillna(0)
+    return (rows[measure] * (rows["spread"] / rows["seconds"]).clip(upper=0.9)).fillna(0)

@@ -42,13 +42,13 @@ def sweep(runs: Any, *names: str, baseline: Any = None, ax: Axes | None = None) 
         return heatmap(runs, *names, ax=ax)
     if len(numeric) > 1 and len(results.values(numeric[1])) > 2:
         return heatmap(runs, *sorted(numeric[:2], key=shown.index), ax=ax)
-    return throughput(runs, (numeric or shown or [None])[0], baseline=baseline, ax=ax)
+    return throughput(runs, next(iter(numeric + shown), None), baseline=baseline, ax=ax)
 
 
 def _measure_axis(ax: Axes, measure: str, values: Any) -> None:
     ax.set_ylabel(title(measure))
     if is_rate(measure):
-        ax.set_ylim(0, 1.1 * max(ax.dataLim.y1, 1e-9))
+        ax.set_ylim(0, 1.12 * max(ax.dataLim.y1, 1e-9))
     else:
         logarithmic(ax.yaxis, values)
         ax.margins(y=0.1)
@@ -109,7 +109,7 @@ def _parameter_axis(ax: Axes, values: list[Any], is_curve: bool) -> None:
     if not is_curve:
         ax.grid(False, axis="x")
         ax.set_xlim(-0.7, len(values) - 0.3)
-        return categories(ax.xaxis, values, room=55)
+        return categories(ax.xaxis, values, room=65)
     spots = np.array(values, float)
     if values[0] > 0 and values[-1] >= 16 * values[0]:
         logarithmic(ax.xaxis, values)
@@ -153,8 +153,8 @@ def pareto(
     costs = list(drawn[x])
     for i, (name, rows) in enumerate(results.series(by)):
         if len(rows := rows[rows.index.isin(drawn.index)]):
-            whiskers, style = spread(rows, y), look(i) | {"ms": 5.5, "ls": "", "elinewidth": 0.7}
-            ax.errorbar(rows[x], rows[y], whiskers, label=name, **style)
+            whiskers = spread(rows, y)
+            ax.errorbar(rows[x], rows[y], whiskers, label=name, ls="", elinewidth=0.7, **look(i))
     for i, (name, rows) in enumerate(results.baselines(baseline)):
         if len(rows := results.best(rows, [], y)):
             level, cost = rows[y].iloc[0], rows[x].iloc[0] if x in rows else math.nan
@@ -219,7 +219,7 @@ def roofline(roof: Any, *timings: Any, ax: Axes | None = None) -> Axes:
     work, ax = _work(timings), axes(ax)
     peak, widest = max(roof.peaks.values()), max(roof.bandwidth.values())
     narrowest, intensities = min(roof.bandwidth.values()), [each[1] for each in work]
-    left = min([min(roof.peaks.values()) / widest / 4, *intensities]) / 2
+    left = min([min(roof.peaks.values()) / widest, *intensities]) / 2
     right = max([peak / narrowest * 2, *intensities]) * 3
     for i, (level, rate) in enumerate(roof.bandwidth.items()):
         dashes = "-" if rate == narrowest else _DASHES[i % 3]
@@ -231,7 +231,7 @@ def roofline(roof: Any, *timings: Any, ax: Axes | None = None) -> Axes:
     points, rates = [each[1:] for each in work], [each[2] for each in work]
     ax.plot(intensities, rates, "ko", ms=5)
     name_points(ax, points, [each[0] for each in work], ["black"] * len(work))
-    bottom, top = min([left * narrowest, *rates]) / 1.5, max([peak, *rates]) * 1.8
+    bottom, top = min([left * narrowest, *rates]) / 1.5, max([peak, *rates]) * 1.5
     logarithmic(ax.xaxis, [left, right])
     logarithmic(ax.yaxis, [bottom, top])
     ax.set(xlim=(left, right), ylim=(bottom, top), ylabel=title("gflops"))

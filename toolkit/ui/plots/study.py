@@ -26,8 +26,8 @@ def budget(
     """The least damage at each budget, from `survey.front(cost)`, with `{name: plan}` marked."""
     Results(front).columns([cost, "damage"])
     ax, unit, plans = axes(ax), 1e6 if cost == "bytes" else 1, plans or {}
-    line = {"where": "post", "color": COLOURS[0], "label": "Pareto front"}
-    ax.step(front[cost] / unit, front["damage"], **line)  # type: ignore[arg-type]
+    costs = front[cost] / unit
+    ax.step(costs, front["damage"], where="post", color=COLOURS[0], label="Pareto front")
     points = [(getattr(plan, cost) / unit, plan.damage) for plan in plans.values()]
     if points:
         ax.plot(*zip(*points, strict=True), "o", color=COLOURS[5], label="a plan")

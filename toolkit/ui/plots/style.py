@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
+from matplotlib.container import Container
 
 from ...errors import BadType
 
@@ -50,8 +52,8 @@ def text(value: Any, most: int = 48) -> str:
 
 def number(value: float, _: Any = None) -> str:
     """A tick's label, without mathtext, whose parser is slow and unsafe in threads."""
-    if value == 0 or 1e-3 <= abs(value) < 1e6:
-        return f"{value:,.6g}"
+    if value == 0 or 1e-3 <= abs(value) < 1e8:
+        return f"{value:,.8g}"
     mantissa, exponent = f"{value:.2e}".split("e")
     power = "10" + str(int(exponent)).translate(_SUPERSCRIPTS)
     return power if mantissa == "1.00" else f"{float(mantissa):g}×{power}"
@@ -63,7 +65,7 @@ def logarithmic(axis: Axis, values: Any) -> None:
     positive = values[np.isfinite(values) & (values > 0)]
     if not positive.size:
         return
-    set_scale = getattr(axis.axes, f"set_{axis.axis_name}scale")  # type: ignore[attr-defined]
+    set_scale = getattr(axis.axes, "set_xscale" if isinstance(axis, XAxis) else "set_yscale")
     decades = math.log10(positive.max()) - math.log10(positive.min())
     if (values == 0).any():
         set_scale("symlog", linthresh=10 ** math.floor(math.log10(positive.min())))
@@ -79,16 +81,19 @@ def categories(axis: Axis, values: Sequence[Any], at: Any = None, room: float = 
     """A tick for each value, slanted or thinned if they would collide in `room` characters."""
     labels, at = [text(each) for each in values], range(len(values)) if at is None else at
     step = -(-len(labels) // 40) or 1
-    widest = max(map(len, labels), default=0)
-    crowded = axis.axis_name == "x" and (widest + 1) * len(labels) > room  # type: ignore[attr-defined]
+    widest = max((len(a + b) / 2 for a, b in itertools.pairwise(labels)), default=0)
+    crowded = isinstance(axis, XAxis) and (widest + 1) * len(labels) > room
     slant: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
     axis.set_ticks(list(at)[::step], labels[::step], fontsize=9, **slant if crowded else {})
 
 
 def legend(ax: Axes, title: str | None = None) -> None:
     """Beside the axes, where it hides no data."""
-    if ax.get_legend_handles_labels()[0]:
+    entries = list(zip(*ax.get_legend_handles_labels(), strict=True))
+    entries.sort(key=lambda entry: not isinstance(entry[0], Container))  # the series come first
+    if entries:
         ax.legend(
+            *zip(*entries, strict=True),
             title=title, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9,
             title_fontsize=9, alignment="left",
         )  # fmt: skip

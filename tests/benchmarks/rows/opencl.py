@@ -7,7 +7,11 @@ import numpy as np
 from benchmarks.board import Case, Row, Variant, normal, side
 from benchmarks.products import BOUNDS, DISTINCT_ROWS, label, openblas, product_error, repeat_rows
 
-SHAPES = [(1024, 1024, 1024), (256, 1536, 576), (333, 1000, 777), (2048, 2048, 2048)]
+# Squares; layers of SmolLM2, GPT-2 and ResNet-50; primes; a few rows; tall and thin.
+SHAPES = [
+    (1024, 1024, 1024), (256, 1536, 576), (2048, 2048, 2048), (128, 768, 3072), (3136, 256, 64),
+    (331, 1009, 773), (16, 3072, 768), (12544, 24, 96),
+]  # fmt: skip
 
 
 def pocl():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from ...dtypes import Scalar
 from ...dtypes.scalar import SCALARS
-from ...kernel import I64, Type
+from ...kernel import I64, Type, Value
 from ...kernel.opencl import OpenCLBuilder
 from ...layout import Axis, Layout, layout
 from .. import access
@@ -24,29 +25,30 @@ _GROUP = 64
 def _reshape(
     k: OpenCLBuilder, product: Shapeless, source: Reading, target: Reading, rows: int, depth: int
 ) -> None:
-    """A work-item moves `rows` x `depth` terms."""
+    """A work-item moves `rows` x `span` terms, `depth` at a time."""
     operands, batch = Operands(k, product), k.parameter("first_batch") + k.work_item(axis=2)
     del k.parameters["b"], k.parameters["out"]
     matrix = InPlace(operands, "a", source, operands.batch(batch))
     reshaped = Reshaped(operands, "a", target, batch)
-    pieces, number = k.parameter("pieces"), k.work_item(axis=0)
+    pieces, span, number = k.parameter("pieces"), k.parameter("span"), k.work_item(axis=0)
     if source.along_k:
-        row, column = number // pieces * rows, number % pieces * depth
+        row, start = number // pieces * rows, number % pieces * span
     else:
-        row, column = number % pieces * rows, number // pieces * depth
+        row, start = number % pieces * rows, number // pieces * span
     row, end = row + reshaped.first_row, k.parameter("padded_k")
 
-    def read(i: int, j: int) -> Any:
+    def read(column: Value, i: int, j: int) -> Value:
         return k.where(row + i < operands.M, matrix.read(row + i, column + j, masked=True), 0)
 
     with k.when(number < k.parameter("items")):
-        patch = Patch(read, source.along_k, source.width)
-        for j in range(0, depth, target.width if target.along_k else 1):
-            starts = range(0, rows, 1 if target.along_k else target.width)
-            vectors = {i: patch.vector(i, j, target.along_k, target.width) for i in starts}
-            with k.when(column + j < end):
-                for i, vector in vectors.items():
-                    reshaped.data.store(reshaped.position(row + i, column + j), vector)
+        for column in k.range(start, k.min(start + span, end), depth):
+            patch = Patch(functools.partial(read, column), source.along_k, source.width)
+            for j in range(0, depth, target.width if target.along_k else 1):
+                starts = range(0, rows, 1 if target.along_k else target.width)
+                vectors = {i: patch.vector(i, j, target.along_k, target.width) for i in starts}
+                with k.when(column + j < end):
+                    for i, vector in vectors.items():
+                        reshaped.data.store(reshaped.position(row + i, column + j), vector)
 
 
 class Reshaper:
@@ -95,15 +97,20 @@ class Reshaper:
         source = in_place(self.product, "a", held, height, most, most)
         width = vector_width(blocking.depth, most) if blocking.along_k else height
         target = Reading(held, blocking.along_k, width, blocking=blocking)
+        span = most
+        if self.on.is_cpu and source.along_k:  # long walks, so that a window's divisions are few
+            height = blocking.rows if blocking.rows < 16 and not straight else height
+            span, most = 256, max(min(most, 4), source.width, width if target.along_k else 1)
         design = self.product.shapeless, source, target, height, most
         code = runtime.kernel(self.on, index, _reshape, *design)
         tall = blocking.rows * blocking.together
         padded_k = self.line // tall
-        down, along = -(-len(rows) // tall) * tall // height, -(-padded_k // most)
+        down, along = -(-len(rows) // tall) * tall // height, -(-padded_k // span)
         scalars = self.product.scalars | self.scalars("a", batches, rows)
         scalars |= {"M": rows.stop, "first_batch": batches.start, "padded_k": padded_k}
         scalars |= {"items": down * along, "pieces": max(along if source.along_k else down, 1)}
-        group = min(_GROUP, code.largest_group)
+        scalars["span"] = span
+        group = min(8 if span > most else _GROUP, code.largest_group)
         grid = max(-(-down * along // group), 1) * group, 1, len(batches)
         buffers = [*access.buffers("a", self.place.dtype), "a_reshaped"]
         return runtime.Launch(code, buffers, scalars, grid, (group, 1, 1), "pack")

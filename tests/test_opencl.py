@@ -184,7 +184,7 @@ BLOCKS = [each.name for each in tk.dtypes() if isinstance(each, Block)]
 
 @pytest.mark.parametrize(
     "weight",
-    BLOCKS if SAMPLES > 1 else [pytest.param("iq4_nl", marks=pytest.mark.oclgrind), "mxfp4"],
+    BLOCKS if SAMPLES > 1 else [pytest.param("iq4_nl", marks=pytest.mark.oclgrind), "mxfp8"],
 )
 def test_a_vector_by_block_weights(weight, gpu, rng):
     w = side(rng, weight, (37, 3 * tk.dtype(weight).block_size))

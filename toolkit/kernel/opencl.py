@@ -35,7 +35,7 @@ def _number(value: np.generic) -> str:
         suffix = "U" * (type.kind == "u") + "L" * (type.itemsize == 8)
         return f"({number + 1}{suffix} - 1)" if number < 0 else f"{number}{suffix}"
     if np.isnan(value):
-        return "(0.0f / 0.0f)"  # drivers do not take NAN for a constant
+        return "NAN"
     if np.isinf(value):
         return str(value).replace("inf", "INFINITY")
     return repr(value.item()) + "f" * (type != F64)
@@ -164,9 +164,10 @@ class OpenCLBuilder(Builder):
         table = self.table(values)
         if not self.local_tables or values.nbytes > LOCAL_TABLE_BYTES:
             return table[index]
-        if table.ref not in self._copies:
-            self._copies[table.ref] = self.array(values.dtype, len(values), "local"), len(values)
-        return self._copies[table.ref][0][index]
+        source = _address(table)
+        if source not in self._copies:
+            self._copies[source] = self.array(values.dtype, len(values), "local"), len(values)
+        return self._copies[source][0][index]
 
     def variable(self, first: Value) -> Variable:
         name = self.emit(first.ref, first.type, first.lanes).ref

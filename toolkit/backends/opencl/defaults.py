@@ -80,8 +80,9 @@ def _cpu_tile(product: Product, on: Device, strategy: str) -> Config:
     if strategy == "vector":
         return _tile(min(m, 4), 64 if m == 1 else 4 * lanes, 1, 1, 1)
     vectors = min(4 if on.lanes == 16 and k <= 2048 else 2, -(-n // lanes))
+    k0 = 1 if strategy == "reshaped" or _is_plain(product) else 8  # to decode a vector at once
     m0 = 12 if on.lanes == 16 and vectors <= 2 else 6
-    return _tile(m0 if m > 4 else 4, vectors * lanes if vectors != 3 else 4 * lanes, 1, 4, 4)
+    return _tile(m0 if m > 4 else 4, vectors * lanes if vectors != 3 else 4 * lanes, k0, 4, 4)
 
 
 def _gpu_vectors(product: Product, on: Device) -> Iterator[Config]:

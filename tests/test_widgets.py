@@ -111,6 +111,17 @@ def test_the_plot_fills_in_and_stop_acts_within_one_config():
     assert explorer.status.value == "Stopped after 4 of 100." and explorer.stop_button.disabled
 
 
+def test_a_heat_map_has_all_its_cells_from_the_first_result():
+    gate = Gate(at=2)
+    space = {"m": [1, 2, 3], "n": [1, 2, 3]}
+    explorer = tk.explore(lambda m, n: gate(n), space=space, isolate=False)
+    assert gate.reached.wait(PATIENCE)
+    cells = explorer.figure.axes[0].images[0].get_array()
+    gate.opened.set()
+    assert (cells.shape, cells.count()) == ((3, 3), 1)
+    assert settled(explorer).figure.axes[0].images[0].get_array().count() == 9
+
+
 def test_a_dragged_slider_queues_no_stale_work():
     gate = Gate(at=0)
     explorer = tk.explore(gate, space={"n": range(50)}, start={"n": 0}, isolate=False, plot=blank)

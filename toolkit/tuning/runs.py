@@ -59,6 +59,7 @@ class Runs(Shown):
         self.rows = list(rows)
         self.total: int | None = len(self.rows)  # at most; restrictions leave points out
         self.budget: float | None = None  # seconds
+        self.grid: dict[str, list[Any]] = {}  # values that plots leave room for, if known
         self.stopped = False
         self._due: Generator[Row] | None = None
         self._halt: Callable[[], None] | None = None
@@ -118,7 +119,7 @@ class Runs(Shown):
         ):
             for row in rows:
                 bar.set_postfix_str(f"{len(self):,} configs" * timed, refresh=False)
-                bar.update(min(row["elapsed"], total) - bar.n if timed else 1)
+                bar.update(min(row["elapsed"], total or 0) - bar.n if timed else 1)
         return self
 
     def _table(self, rows: Iterable[Row]) -> Any:
@@ -202,6 +203,7 @@ class Runs(Shown):
         table = self.table
         shown = ["status", "seconds", "spread", "gflops", "error", "tie", "reason"]
         shown += [name for name in ("host", "hardware") if len(set(table[name]) - {""}) > 1]
-        shown = [name for name in shown if table[name].fillna(0).astype(bool).any()]
+        empty = [name for name in ("tie", "reason") if not table[name].astype(bool).any()]
+        shown = [name for name in shown if name not in empty and table[name].notna().any()]
         table["reason"] = [" ".join(text.split())[:90] for text in table["reason"]]
         return table[[*self.parameters, *shown]] if self.rows else None

@@ -15,7 +15,7 @@ from ..tuning.display import duration
 from . import plots
 from .background import Job
 from .controls import caption
-from .panel import Panel, html
+from .panel import TABLES, Panel, html
 
 _COSTS = {"file size": "bytes", "time per token": "token_seconds", "prompt time": "prompt_seconds"}
 _STOPS = 101
@@ -31,7 +31,7 @@ class Budget(Panel):
         measured = {name: c for name, c in _COSTS.items() if survey.table[c].notna().all()}
         self.cost, self._is_listing = widgets.ToggleButtons(options=measured), False
         self.budget = widgets.SelectionSlider(options=[0], layout={"width": "450px"})
-        self.path, self._facts = widgets.Text("model.gguf"), html()
+        self.path, self._facts = widgets.Text("model.gguf"), html(TABLES)
         self.save_button = widgets.Button(description="Save", icon="download")
         self.cost.observe(lambda _: self._list_budgets(), "value")
         self.budget.observe(lambda _: None if self._is_listing else self._replan(), "value")

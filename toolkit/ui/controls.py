@@ -84,13 +84,14 @@ class Slider(Control):
             options=[(name_of(value), value) for value in self.values],
             index=0 if self.all.value else self.values.index(chosen[0]),
             disabled=self.all.value,
+            readout=not self.all.value,
         )
         for each in (self.slider, self.all):
             each.observe(self._moved, "value")
         self.widget = widgets.HBox([caption(name), self.slider, self.all])
 
     def _moved(self, _: Any) -> None:
-        self.slider.disabled = self.all.value
+        self.slider.disabled, self.slider.readout = self.all.value, not self.all.value
         self._changed()
 
     @property

@@ -26,7 +26,7 @@ from .budget import Budget
 from .controls import AUTO, Buttons, Control, control
 from .notes import alert, failures
 from .own_data import FilePicker, substituted
-from .panel import Panel, html
+from .panel import TABLES, Panel, html
 from .plots.results import is_numeric
 
 Grid = dict[str, list[Any]]
@@ -122,7 +122,7 @@ class Explorer(Panel):
         self.stop_button = widgets.Button(description="Stop", icon="stop", button_style="danger")
         self.run_button.on_click(lambda _: self.run(afresh=True))
         self.stop_button.on_click(lambda _: self.stop())
-        self.progress, self._table = widgets.IntProgress(layout={"width": "160px"}), html()
+        self.progress, self._table = widgets.IntProgress(layout={"width": "160px"}), html(TABLES)
         bar = widgets.HBox([self.run_button, self.stop_button, self.progress, self.status])
         table = widgets.Accordion([self._table], titles=["Table"], layout={"max_width": "750px"})
         self.widget = widgets.VBox(
@@ -258,6 +258,7 @@ class Explorer(Panel):
 
     def _measure(self, afresh: bool, job: Job) -> None:
         self._clear()
+        self.status.value, self.stop_button.disabled = "Starting…", False
         self.runs, self._table.value, self.progress.value = Runs([]), "", 0
         if empty := [name for name, values in self.space.items() if not values]:
             self.status.value = f"Choose at least one value of {escape(empty[0])}."
@@ -274,6 +275,7 @@ class Explorer(Panel):
         beside = self._beside(job, space, args, options.get("inputs"))
         options |= subject.keywords | {"space": space, "lazy": True}
         runs = self.runs = sweep(subject.function, *args, **options)
+        runs.grid = space
         job.on_cancel(runs.stop)
         self.progress.max, due = runs.total or 0, 0.0
         self.status.value = f"0 of {runs.total:,}…"

@@ -64,7 +64,7 @@ class FilePicker:
     """A path, and a choice among its tensors. An empty path stands for the call's own data."""
 
     def __init__(self, path: Any, changed: Callable[[], None]) -> None:
-        hint = "optional: a .npy, .npz, .safetensors or .gguf path, then Enter"
+        hint = "a .npy, .npz, .safetensors or .gguf path, then Enter"
         self.path = widgets.Text(
             os.fspath(path or ""), placeholder=hint, continuous_update=False,
             layout={"width": "400px"},

@@ -18,12 +18,13 @@ from .background import Job, Latest
 from .notes import alert
 from .plots.style import SIZE
 
+TABLES = "jp-RenderedHTMLCommon"  # the class that gives tables JupyterLab's own look
 _DPI = 130
 
 
-def html(markup: str = "") -> Any:
-    """Without the classes, notebooks would typeset the text between two dollar signs."""
-    return widgets.HTML(markup, _dom_classes=["tex2jax_ignore", "mathjax_ignore"])
+def html(*classes: str) -> Any:
+    """Without the first two, notebooks would typeset the text between two dollar signs."""
+    return widgets.HTML(_dom_classes=["tex2jax_ignore", "mathjax_ignore", *classes])
 
 
 class Panel:

@@ -67,9 +67,9 @@ class Results:
             )
         for name in names:
             table[name] = pd.Series(list(map(_hashable, table[name])), table.index, object)
-        self.table = table
+        self.table, self._grid = table, source.grid if isinstance(source, Runs) else {}
         self.ok = table[table["status"].isin(["ok", "slow"])] if "status" in table else table
-        self.varied = [name for name in names if table[name].nunique() > 1]
+        self.varied = [name for name in names if len(self.values(name)) > 1]
         if "hardware" in table and self.ok["hardware"].nunique() > 1 and "device" not in names:
             self.varied.append("hardware")
         self.parameters = names
@@ -85,7 +85,7 @@ class Results:
 
     def values(self, name: str) -> list[Any]:
         """A parameter's values: numbers rising, and anything else in the order of the space."""
-        found = list(dict.fromkeys(self.table[name]))
+        found = list(dict.fromkeys([*map(_hashable, self._grid.get(name, ())), *self.table[name]]))
         return sorted(found) if is_numeric(found) else found
 
     def speed(self, chosen: str | None) -> str:

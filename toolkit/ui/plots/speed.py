@@ -69,8 +69,10 @@ def throughput(
     x = results.column(x or next(iter(results.varied + results.parameters), "case"))
     others = [name for name in results.varied if name != x]
     if by is None:
-        few = math.prod(len(results.values(name)) for name in others) <= _MOST_SERIES
-        by = others if few else [n for n in others if n in ("hardware", "device")]
+        by = [name for name in others if name in ("hardware", "device")]
+        for name in (name for name in others if name not in by):
+            by += [name] * (math.prod(len(results.values(n)) for n in (*by, name)) <= _MOST_SERIES)
+        by.sort(key=others.index)
     by, y, ax = results.columns(by), results.speed(y), axes(ax)
     if results.ok.empty:
         return notice(ax, NOTHING)
@@ -78,7 +80,8 @@ def throughput(
     is_curve = is_numeric(values) and len(values) > 1
     place = {value: value if is_curve else i for i, value in enumerate(values)}
     for i, (label, rows) in enumerate(series):
-        rows = results.best(rows, [x], y)
+        if (rows := results.best(rows, [x], y)).empty:
+            continue
         rows = rows.iloc[np.argsort([place[value] for value in rows[x]])]
         at, whiskers = np.array([place[value] for value in rows[x]], float), spread(rows, y)
         if is_curve:

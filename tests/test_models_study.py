@@ -1,6 +1,7 @@
 """Surveys, plans and their files, on a tiny model."""
 
 import itertools
+import tracemalloc
 from pathlib import Path
 
 import gguf
@@ -174,9 +175,24 @@ def test_budgets_that_conflict_say_what_is_possible(survey, monkeypatch):
     assert plan.bytes <= smallest.bytes * 1.5 and plan.token_seconds <= 2.3
 
 
+def deep_survey(folder, depth):
+    model = tk.models.open(tiny_llama.write(folder, num_hidden_layers=depth))
+    return model.survey(UNSEEN, formats=["q4_0", "q8_0"], tokens=128, context=64, timed=False)
+
+
+def test_saving_takes_no_more_memory_for_a_deeper_model(tmp_path):
+    peaks = []
+    for depth in (2, 2, 11):  # the first compiles
+        plan = deep_survey(tmp_path / str(len(peaks)), depth).plan()
+        tracemalloc.start()
+        plan.save(tmp_path / "out.gguf")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < plan.bytes / 2
+
+
 def test_a_rule_matches_whole_names(tmp_path):
-    model = tk.models.open(tiny_llama.write(tmp_path, num_hidden_layers=11))
-    survey = model.survey(UNSEEN[:200], formats=["q4_0", "q8_0"], timed=False)
+    survey = deep_survey(tmp_path, 11)
     formats = survey.plan(rules={"blk.1.attn_v.weight": "Q4_0"}).formats
     assert [name for name in formats if formats[name] != "q8_0"] == ["blk.1.attn_v.weight"]
     formats = survey.plan(rules={"blk.1.*": "q4_0", "*ffn*": ["q4_k", "q8_0"]}).formats
@@ -206,6 +222,7 @@ def test_bad_plans(survey, options, message):
     [
         ({"text": "notes.txt"}, "pass a Path"),
         ({"text": Path("missing.txt")}, "missing.txt"),
+        ({"text": "a\udc80"}, "Unicode at character 1"),
         ({"text": b"bytes"}, "a string or a Path"),
         ({"formats": ["q4_k"]}, "rows of 64.*q4_0"),
         ({"formats": ["nf4"]}, "cannot write nf4"),

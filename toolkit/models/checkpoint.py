@@ -80,7 +80,7 @@ def _llama3_divisors(rope: dict[str, Any], base: float, head_size: int) -> Tenso
 
 
 def _check_variant(config: dict[str, Any], rope: dict[str, Any]) -> None:
-    variants = {
+    variants: dict[str, tuple[Any, list[Any]]] = {
         "architecture": (config.get("model_type"), ["llama"]),
         "activation": (config.get("hidden_act", "silu"), ["silu"]),
         "rope scaling": (rope.get("rope_type", rope.get("type", "default")), ["default", "llama3"]),

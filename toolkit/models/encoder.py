@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,12 +13,10 @@ from ..tensor import Tensor
 from . import formats as known
 from .extra import progress
 from .layers import product
-from .llama import EMBEDDING, Llama
+from .llama import EMBEDDING, Llama, batches
 
-RIDGE = float(os.environ.get("RIDGE", 3))
-ALPHA = float(os.environ.get("ALPHA", 1))
-RESID = float(os.environ.get("RESID", 1))
-DAMP = float(os.environ.get("DAMP", 0)) or None
+# A full least-squares refit learns the chance patterns of the text, and does worse than none.
+_STEP, _RIDGE = 0.5, 4
 
 
 class Calibration(NamedTuple):
@@ -30,69 +27,70 @@ class Calibration(NamedTuple):
     embedding: Hessian
 
 
-def token_weights(length: int, first: float) -> np.ndarray:
-    """Factors for a run's inputs. Attention rests on the first token, so it can count for many."""
-    return np.sqrt([[first]] + [[1]] * (length - 1), dtype=np.float32)
+def gram(x: np.ndarray, y: np.ndarray | None = None, first: float = 1) -> np.ndarray:
+    """The sum of `outer(x, y)` over `[runs, tokens]`; without `y`, of `outer(x, x)`.
+
+    A run's first token counts `first` times: attention rests on it, so it can matter most.
+    """
+    total = np.zeros((x.shape[-1], (x if y is None else y).shape[-1]), np.float32)
+    for batch in batches(x[..., 0], 4096):
+        left = x[batch].copy()
+        left[:, 0] *= first**0.5 if y is None else first
+        left = left.reshape(-1, len(total))
+        # numpy knows that the first product is symmetric, which halves the work.
+        total += left.T @ (left if y is None else y[batch].reshape(len(left), -1))
+    return total
 
 
-def gram(x: np.ndarray, y: np.ndarray | None = None) -> np.ndarray:
-    """The sum over tokens of the outer products of `x` with `y`, or with itself."""
-    rows = [each.reshape(-1, each.shape[-1]) for each in (x, x if y is None else y)]
-    return product(rows[0].T, rows[1], "high")
+def _refit(square: np.ndarray, damping: float, pull: np.ndarray) -> np.ndarray:
+    """The change to weights whose output misses by `d`, given `gram(x)` and `gram(d, x)`."""
+    ridge = _RIDGE * damping * (square.diagonal() + 0.15 * (square.diagonal().mean() or 1))
+    return (_STEP * np.linalg.solve(square + np.diag(ridge), pull.T).T).astype(np.float32)
 
 
 class Encoder:
     """Runs the original and the quantized model side by side, as `x[0]` and `x[1]`."""
 
-    def __init__(
-        self, llama: Llama, calibration: Calibration, formats: Mapping[str, DType], effort: int
-    ) -> None:
-        self.llama, self.calibration, self.formats, self.effort = (
-            llama,
-            calibration,
-            formats,
-            effort,
-        )
+    def __init__(self, llama: Llama, calibration: Calibration, formats: Mapping[str, DType]):
+        self.llama, self.calibration, self.formats = llama, calibration, formats
         self.done: dict[str, Tensor] = {}
 
     def _quantized(self, name: str, values: np.ndarray, hessian: Hessian) -> Tensor:
         if self.formats[name] == self.llama.file.entries[name].dtype:
             return self.llama.file[name]
         with known.naming(name):
-            return quantize(values, self.formats[name], effort=self.effort, calibration=hessian)
+            return quantize(values, self.formats[name], calibration=hessian)
 
-    def _encode(self, names: Sequence[str], x: np.ndarray, residual: np.ndarray | None) -> None:
-        tokens = self.calibration.tokens
-        weights = token_weights(tokens.shape[1], self.calibration.first_token.get(names[0], 1))
-        ours = x[1] * weights
-        square = gram(ours)
-        hessian = Hessian(square, samples=tokens.size, damping=DAMP)
-        drift = (x[0] - x[1]) * weights
-        diagonal = square.diagonal()
-        ridge = RIDGE * hessian.damping * (diagonal + 0.15 * (diagonal.mean() or 1))
-        if residual is None:
-            shared = gram(drift, ours)
+    def _encode(self, names: Sequence[str], x: np.ndarray, wanted: np.ndarray | None) -> None:
+        """`wanted` is the output to aim for, if it is not the original's own."""
+        first = self.calibration.first_token.get(names[0], 1)
+        square = gram(x[1], first=first)
+        hessian = Hessian(square, samples=self.calibration.tokens.size)
+        if wanted is None:  # the original's input is estimated once, for all the matrices
+            mixing = _refit(square, hessian.damping, gram(x[0], x[1], first) - square)
         for name in names:
             values = self.llama.values(name)
-            if residual is None:
-                pull = product(values, shared)
+            if wanted is None:
+                refitted = product(values, mixing, bias=values)
             else:
-                lost = (residual[0] - residual[1]) * weights * RESID
-                pull = gram(product(drift, values.T, "high", bias=lost), ours)
-            change = np.linalg.solve(square + np.diag(ridge), pull.T).T
-            self.done[name] = self._quantized(name, values + ALPHA * change, hessian)
+                pull = gram(wanted, x[1], first) - product(values, square)
+                refitted = values + _refit(square, hessian.damping, pull)
+            self.done[name] = self._quantized(name, refitted, hessian)
 
     def _project(
         self, names: Sequence[str], x: np.ndarray, residual: np.ndarray | None
     ) -> list[np.ndarray]:
-        self._encode(names, x, residual)
-        results = []
-        for name in names:
-            pair = self.llama.weight(name), self.done[name]
-            results.append(np.empty((*x.shape[:-1], pair[0].shape[0]), np.float32))
-            for i, weight in enumerate(pair):
-                bias = None if residual is None else residual[i]
-                product(x[i], weight.T, "high", bias=bias, out=results[-1][i])
+        sizes = (self.llama.file.entries[name].shape[0] for name in names)
+        results = [np.empty((*x.shape[:-1], size), np.float32) for size in sizes]
+
+        def run(side: int, weights: Iterator[Tensor], precision: str) -> None:
+            bias = None if residual is None else residual[side]
+            for weight, result in zip(weights, results, strict=True):
+                product(x[side], weight.T, precision, bias=bias, out=result[side])
+
+        run(0, map(self.llama.weight, names), "high")
+        self._encode(names, x, None if residual is None else results[0][0] - residual[1])
+        run(1, map(self.done.__getitem__, names), "fast")  # rounds its inputs, as ggml will
         return results
 
     def __iter__(self) -> Iterator[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -121,6 +122,8 @@ class Llama:
                 raise FileError(f"cannot read {text} as UTF-8 text: {error}") from None
         if not isinstance(text, str):
             raise BadType(f"text is a string or a Path; got {type(text).__name__}")
+        if bad := re.search("[\ud800-\udfff]", text):
+            raise BadValue(f"the text is not valid Unicode at character {bad.start()}")
         return np.array(self.start + self.encode(text), np.int64)
 
     def sequence(self, text: Any) -> np.ndarray:
@@ -150,7 +153,7 @@ class Llama:
 
     def _checked(self, name: str) -> Tensor:
         weight = self.file[name]
-        if not np.isfinite(product(np.ones(weight.shape[-1], np.float32), weight.T)).all():
+        if not np.isfinite(weight.astype("float32").numpy()).all():
             raise BadValue(f"the model's {name} holds NaN or infinity")
         return weight
 
@@ -220,12 +223,12 @@ class Llama:
             return total
 
         self.block(layer, x, record)
-        projected, [middle], (gate, up), _ = (outputs for _, outputs in tape)
+        (q, k, v), [middle], (gate, up), _ = (outputs for _, outputs in tape)
         d_inner = through(down, dy)
         d_gate = layers.swiglu_gate_gradient(gate, up, d_inner).numpy()
         d_up = layers.swiglu(gate, d_inner).numpy()
         dy = dy + self.norm_gradient(middle, through(gate_up, d_gate, d_up), second)
-        d_projected = self._attention(x).gradients(*projected, through(output, dy))
+        d_projected = self._attention(x).gradients(q, k, v, through(output, dy))
         return dy + self.norm_gradient(x, through(qkv, *d_projected), first)
 
 

@@ -89,10 +89,9 @@ class Model:
             # A convolution's filter is one row; a stack of matrices is more rows.
             inner = entry.shape[1:] if len(entry.shape) > 3 else entry.shape[-1:]
             row = 0 if skipped else entry.shape[0] if transposed else math.prod(inner)
-            rows[name] = (
-                entry.shape, str(entry.dtype or ""), entry.dtype.row_size(size) if entry.dtype else 0,
-                row, transposed, known.fitting((row,)) if row else [], skipped,
-            )  # fmt: skip
+            stored = (str(entry.dtype), entry.dtype.row_size(size)) if entry.dtype else ("", 0)
+            fitting = known.fitting((row,)) if row else []
+            rows[name] = entry.shape, *stored, row, transposed, fitting, skipped
         columns = ["shape", "dtype", "bytes", "row_length", "transposed", "formats", "skipped"]
         return pd.DataFrame.from_dict(rows, "index", columns=columns).rename_axis("tensor")
 

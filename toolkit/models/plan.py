@@ -68,32 +68,36 @@ class Plan(Shown):
     """`table` has the survey's row for each matrix; the other attributes are its totals."""
 
     def __init__(self, llama: Llama, calibration: Calibration, table: pd.DataFrame) -> None:
-        self._llama, self._calibration, self.table = llama, calibration, table
+        self._llama, self._calibration, self._table = llama, calibration, table
         self._saved: TensorFile | None = None
 
     @property
+    def table(self) -> pd.DataFrame:
+        return self._table.copy()  # a plan never changes, so its saved weights stay its own
+
+    @property
     def formats(self) -> dict[str, str]:
-        return self.table["format"].to_dict()
+        return self._table["format"].to_dict()
 
     @property
     def bytes(self) -> int:
         """The exact size of the file."""
-        return int(self.table["bytes"].sum()) + other_bytes(self._llama)
+        return int(self._table["bytes"].sum()) + other_bytes(self._llama)
 
     @property
     def damage(self) -> float:
-        return float(self.table["damage"].sum())
+        return float(self._table["damage"].sum())
 
     @property
     def token_seconds(self) -> float:
-        return float(self.table["token_seconds"].sum(skipna=False))
+        return float(self._table["token_seconds"].sum(skipna=False))
 
     @property
     def prompt_seconds(self) -> float:
-        return float(self.table["prompt_seconds"].sum(skipna=False))
+        return float(self._table["prompt_seconds"].sum(skipna=False))
 
     def _facts(self) -> dict[str, str]:
-        counts = self.table["format"].value_counts()
+        counts = self._table["format"].value_counts()
         facts = {
             "file size": f"{self.bytes:,} bytes",
             "formats": ", ".join(f"{count} {format}" for format, count in counts.items()),
@@ -113,8 +117,8 @@ class Plan(Shown):
         if self._saved:
             return save(path, self._saved)
         formats = {name: dtype(format) for name, format in self.formats.items()}
-        mostly = self.table["format"].value_counts().idxmax()
-        matrices = iter(Encoder(self._llama, self._calibration, formats, 1))
+        mostly = self._table["format"].value_counts().idxmax()
+        matrices = iter(Encoder(self._llama, self._calibration, formats))
         save(path, _file(self._llama, formats, matrices.__next__, mostly))
         self._saved = load(path)  # the open file outlives its name
 

@@ -18,7 +18,7 @@ import numpy as np
 from .. import Hessian, quantize
 from ..dtypes import DType
 from . import formats as known
-from .encoder import Calibration, gram, token_weights
+from .encoder import Calibration, gram
 from .extra import progress
 from .layers import dots, product, softmax
 from .llama import EMBEDDING, Llama, Site, batches
@@ -92,11 +92,10 @@ class Study:
 
     def _visit(self, site: Site) -> None:
         names, x, gradients = site
-        energy = sum(dots(gradient, gradient) for gradient in gradients)
-        first, rest = np.mean(energy[:, 0]), np.mean(energy[:, 1:])  # type: ignore[index]
+        energy = np.sum([dots(gradient, gradient) for gradient in gradients], axis=0)
+        first, rest = energy[:, 0].mean(), energy[:, 1:].mean()
         self.first_token[names[0]] = weight = float(first / rest) if rest else 1.0
-        scaled = x[::2] * token_weights(x.shape[1], weight)
-        hessian = Hessian(gram(scaled), samples=self.tokens[::2].size)
+        hessian = Hessian(gram(x[::2], first=weight), samples=self.tokens[::2].size)
         for name, gradient in zip(names, gradients, strict=True):
             weights = self.llama.values(name)
             importance = np.einsum("rti,rti->i", gradient, gradient) * dots(weights, weights)[:, 0]
@@ -131,7 +130,7 @@ class Study:
                 x = np.fromfile(spill, x.dtype, x.size).reshape(x.shape)
                 dy = llama.backward(layer, x, dy, self._visit, "fast")
         # A look-up is a product too: its input is the gradient, and it touches one row.
-        lookup = Use(dy, np.float32(tokens[..., None] == words.rows))
+        lookup = Use(dy, (tokens[..., None] == words.rows).astype(np.float32))
         roles: dict[str, list[tuple[Use, np.ndarray]]] = {EMBEDDING: [(lookup, dy)]}
         roles.setdefault(llama.head, []).append((head, weighted))
         for name, role in roles.items():

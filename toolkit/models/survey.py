@@ -134,7 +134,7 @@ class Survey(Shown):
         given = zip(COSTS, (max_bytes, max_token_seconds, max_prompt_seconds), strict=True)
         budgets = {cost: limit for cost, limit in given if limit is not None}
         table, groups = self._allowed(rules, budgets)
-        costs, limits = table[list(budgets)].to_numpy(float).T, []
+        costs, limits = table[list(budgets)].to_numpy(float).T, list[float]()
         for (cost, limit), values in zip(budgets.items(), costs, strict=True):
             if not isinstance(limit, Real) or math.isnan(limit):
                 raise BadValue(f"max_{cost} is a number, such as 90e6 or 0.01; got {limit!r}")
@@ -162,7 +162,7 @@ class Survey(Shown):
     def front(self, cost: str = "bytes", *, rules: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """The totals of every plan that no other beats in both damage and `cost`, cheapest first.
 
-        `plan` with a row's cost as its budget gives that row's plan.
+        `plan` with a row's cost as its budget gives that row's plan, or one as good.
         """
         if cost not in COSTS:
             raise BadValue(f"cost is one of {', '.join(COSTS)}; got {cost!r}")

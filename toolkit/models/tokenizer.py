@@ -17,6 +17,7 @@ _LLAMA3_WORDS = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+_SPLIT = {"type": "Split", "behavior": "Isolated", "invert": False}
 # How text is cut into words, by llama.cpp's name for each way.
 _SPLITTERS: dict[str, Any] = {
     "gpt-2": _BYTES,
@@ -27,11 +28,11 @@ _SPLITTERS: dict[str, Any] = {
     "llama-bpe": {
         "type": "Sequence",
         "pretokenizers": [
-            {"type": "Split", "pattern": {"Regex": _LLAMA3_WORDS}, "behavior": "Isolated", "invert": False},
+            _SPLIT | {"pattern": {"Regex": _LLAMA3_WORDS}},
             _BYTES | {"use_regex": False},
         ],
     },
-}  # fmt: skip
+}
 
 
 def _parsed(description: Mapping[str, Any]) -> Any:

@@ -154,7 +154,7 @@ def test_inputs_are_restored_and_the_callers_stay_untouched():
 
 
 def test_a_result_is_checked_again_after_its_timing():
-    calls = itertools.count()
+    calls = iter(range(10**9))
     (row,) = here(lambda: min(next(calls), 1), reference=0)
     assert row["status"] == "wrong"
 

@@ -69,7 +69,7 @@ def _chains(isa: Any) -> int:
 
 def _multiplying(k: LLVMBuilder, family: str) -> None:
     """Each sum feeds its own next product, so that the compiler can hoist nothing."""
-    type = {"float32": F32, "float64": F64, "bfloat16": F32}.get(family, I32)
+    type: Any = {"float32": F32, "float64": F64, "bfloat16": F32}.get(family, I32)
     lanes = k.isa.lanes * 4 // type.itemsize
     data = k.buffer("data", type) + k.task * 64 * lanes
     factors = [data.load(i * lanes, lanes) for i in range(_DOTS)]

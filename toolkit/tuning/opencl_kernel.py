@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import re
@@ -18,21 +19,28 @@ import pyopencl as cl
 from .. import backends, plans
 from ..backends import HOST
 from ..backends.opencl import memory, runtime
-from ..dtypes import Scalar
 from ..errors import BadConfig, BadType, BadValue, BuildError
-from ..ops.storage import borrow, copied
 from ..tensor import Tensor
 from .cases import digest
+from .kernel_arguments import argument, form, is_dense
 from .space import Unset, Values, as_restrictions
 from .subject import CHECKED_GRID, LOCAL_SIZES, UserKernel
 
-_SCALARS = {
-    "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4",
-    "long": "i8", "ulong": "u8", "half": "f2", "float": "f4", "double": "f8",
-}  # fmt: skip
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
-_KEPT_PROGRAMS = 64
+_KEPT = 64  # programs, and plans
+_digest = functools.lru_cache(_KEPT)(digest)
 _setting_arguments = threading.Lock()
+
+
+@plans.cached
+def _recent_plans() -> dict[Any, Any]:
+    return {}
+
+
+def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    cache[key] = value
+    for old in list(cache)[:-_KEPT]:
+        cache.pop(old, None)
 
 
 def _headers(source: str, folders: Sequence[Path], found: dict[Path, str]) -> dict[Path, str]:
@@ -81,8 +89,8 @@ class _Plan(plans.Plan):
         try:
             queue = runtime.device(self.device).queue
             with _setting_arguments:
-                for i, argument in enumerate(buffers):
-                    self.handle.set_arg(i, argument)
+                for i, value in enumerate(buffers):
+                    self.handle.set_arg(i, value)
                 event = cl.enqueue_nd_range_kernel(queue, self.handle, self.grid, self.group)
         except cl.Error as error:
             sizes = f"global size {self.grid} with local size {self.group}"
@@ -131,10 +139,11 @@ class OpenCLKernel(UserKernel):
         return f"OpenCLKernel({self.__name__!r}, config={self.config})"
 
     def identity(self) -> str:
-        words = " ".join(map(shlex.quote, self.options))
-        folders = [shlex.split(x)[0] for x in re.findall(r"-I\s*('[^']*'|\S+)", words)]
-        headers = _headers(self.source, [Path(), *map(Path, folders)], {})
-        return digest(self.source, self.__name__, self.options, self.config, [*headers.values()])
+        headers: dict[Path, str] = {}
+        if "include" in self.source:
+            folders = re.findall("\0-I[\0 ]*([^\0]+)", "\0" + "\0".join(self.options))
+            _headers(self.source, [Path(), *map(Path, folders)], headers)
+        return _digest(self.source, self.__name__, repr((self.options, self.config, headers)))
 
     def device_for(self, args: Sequence[Any]) -> str:
         away = sorted({x.device for x in args if isinstance(x, Tensor)} - set(HOST))
@@ -172,25 +181,25 @@ class OpenCLKernel(UserKernel):
                 raise BuildError(f"kernel {self.__name__!r} does not build: {cause}") from None
             kind = cl.kernel_arg_info.TYPE_NAME
             types = [str(handle.get_arg_info(i, kind)).strip("\0") for i in range(handle.num_args)]
-            if len(self._programs) >= _KEPT_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = text, handle, types
+            _keep(self._programs, key, (text, handle, types))
         return self._programs[key]
 
     def build(self, args: Sequence[Any], config: Mapping[str, Any]) -> None:
         _Plan(self, args, dict(config))
 
     def _plan(self, args: Sequence[Any], config: Any) -> Any:
-        data = [borrow(x) for x in args if isinstance(x, Tensor | np.ndarray)]
-        forms = [
-            f"{x.dtype.name}{list(x.shape)}" if isinstance(x, Tensor | np.ndarray) else _plain(x)
-            for x in args
-        ]
         # Nothing tells where else a user's config is right, so it is tuned for these very sizes.
-        signature = f"{self.identity()} {' '.join(forms)}"
-        moved, device = sum(x.nbytes for x in data), self.device_for(args)
-        problem = plans.Problem(self.__name__, signature, (), device, 0, moved)
+        signature = " ".join([self.identity(), *map(form, args)])
+        key, recent = (self, signature, self.device_for(args), repr(config)), _recent_plans()
+        plan = recent.get(key)
+        if plan is None or (plan.grid, plan.group) != self.sizes(args, plan.config):
+            moved = sum(x.nbytes for x in args if isinstance(x, Tensor | np.ndarray))
+            problem = plans.Problem(self.__name__, signature, (), key[2], 0, moved)
+            _keep(recent, key, plan := self._make(problem, args, config))
+            plan.untuned = None  # it would keep the arguments alive
+        return plan
 
+    def _make(self, problem: plans.Problem, args: Sequence[Any], config: Any) -> plans.Plan:
         def build(chosen: plans.Config) -> plans.Plan:
             checked = chosen.pop(CHECKED_GRID, None)
             if checked and checked != repr(self.sizes(args, chosen)):
@@ -216,13 +225,13 @@ class OpenCLKernel(UserKernel):
         written = sorted((*self.outputs, *self.updates))
         for i in written:
             value = args[i] if i in range(len(args)) else None
-            there = isinstance(value, Tensor) and value.device == plan.device and _is_dense(value)
+            there = isinstance(value, Tensor) and value.device == plan.device and is_dense(value)
             if not there and not (isinstance(value, np.ndarray) and value.flags.writeable):
                 raise BadType(
                     f"argument {i} is an output, so it must be a writable array, or a row-major "
                     f"tensor on {plan.device!r}"
                 )
-        buffers = [_argument(i, x, plan.types[i], plan.device) for i, x in enumerate(args)]
+        buffers = [argument(i, x, plan.types[i], plan.device) for i, x in enumerate(args)]
         plans.launch(plan, tuple(buffers))
         for i in written:
             if isinstance(args[i], np.ndarray):
@@ -231,45 +240,3 @@ class OpenCLKernel(UserKernel):
             elif args[i].packed:
                 args[i].packed.clear()
         return args[written[0]] if len(written) == 1 else tuple(args[i] for i in written)
-
-
-def _plain(value: Any) -> str:
-    return f"local[{value.size}]" if isinstance(value, cl.LocalMemory) else str(value)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout.is_contiguous and tensor.layout.offset == 0
-
-
-def _argument(position: int, value: Any, declared: str, device: str) -> Any:
-    """A value as the kernel declares it. Bytes would fit anywhere, and mean nonsense."""
-    base = declared.rstrip("*0123456789 ")
-    wanted = np.dtype(_SCALARS[base]) if base in _SCALARS else None
-    takes = f"argument {position} is declared {declared}"
-    if not declared.endswith("*"):
-        if wanted is None or base != declared:  # a vector, a struct or a typedef
-            if type(value) in (int, float):
-                raise BadType(f"{takes}; pass a numpy value of that type")
-            return value
-        if not isinstance(value, int | float | np.number | np.bool_):
-            raise BadType(f"{takes}; got a {type(value).__name__}")
-        if wanted.kind != "f" and not (
-            np.iinfo(wanted).min <= value <= np.iinfo(wanted).max and value == int(value)
-        ):
-            raise BadValue(f"{takes}, which cannot hold {value}")
-        return wanted.type(value)
-    if isinstance(value, cl.LocalMemory):
-        return value
-    if not isinstance(value, Tensor | np.ndarray):
-        raise BadType(f"{takes}; pass an array or a tensor, not a {type(value).__name__}")
-    tensor = borrow(value)
-    if wanted is not None and isinstance(tensor.dtype, Scalar):
-        held = tensor.dtype.numpy
-        if held != wanted and (
-            wanted.kind == "f"
-            or held.itemsize > max(wanted.itemsize, 4)
-            or (held.kind == "f" and wanted.kind == "i")
-        ):
-            raise BadType(f"{takes}, but holds {tensor.dtype}; convert it with .astype('{wanted}')")
-    there = tensor.device == device and _is_dense(tensor)
-    return (tensor if there else copied(tensor, device)).buffers[0]

@@ -102,9 +102,12 @@ class Runner:
             self._pool = [Worker(self.timeout) for _ in range(self._workers or count)]
         return self._pool
 
-    def width(self) -> int:
-        """How many trials on the call as it was given can be in flight."""
-        return len(self._lanes(self.cases.case({})))
+    def start(self) -> int:
+        """Start the lanes for the call as it was given, and count them."""
+        lanes = self._lanes(self.cases.case({}))
+        for lane in lanes:
+            lane.start()
+        return len(lanes)
 
     def _here(self, case: Case, trial: Trial) -> set[str]:
         """The environments whose stored results count as our own."""

@@ -6,6 +6,7 @@ import collections
 import itertools
 import math
 import random
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ METHODS = ("model", "random", "exhaustive")
 _FIRST_RANDOM, _DRAWS, _CLIMBERS = 2, 256, 3
 _EXHAUSTIBLE = 20_000
 _MOST_OBSERVED = 80  # BLAS solves this on one thread, so none is left spinning beside a timing
-_NOISE, _BOLDNESS = 0.01, 2.0
+_NOISE, _BOLDNESS = 0.01, 1.0
 _PATIENCE = 8  # tries without a gain, after which every other one is a leap
 
 
@@ -65,7 +66,7 @@ def _likeness(gaps: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 class _Model:
-    """A Gaussian process over log times, which learns how much each parameter matters."""
+    """A Gaussian process over the ranks of times, which learns how much each parameter matters."""
 
     def __init__(self, dimensions: int, rng: random.Random) -> None:
         self._weights, self._rng = np.full(dimensions, 0.5), rng
@@ -78,7 +79,9 @@ class _Model:
 
     def promise(self, x: np.ndarray, y: np.ndarray, pending: Any, new: np.ndarray) -> np.ndarray:
         """An optimistic guess at each new point's value. Pending ones are no longer unexplored."""
-        y, gaps = y - y.mean(), _gaps(x, x)
+        # Ranks tell the leaders apart, however slow the rest are.
+        ranks = ((y[:, None] > y).sum(1) + (y[:, None] == y).sum(1) / 2) / len(y)
+        y, gaps = np.array([*map(statistics.NormalDist().inv_cdf, ranks)]), _gaps(x, x)
         least = self._misfit(self._weights, gaps, y)
         for d in self._rng.sample(range(len(self._weights)), min(len(self._weights), 8)):
             for factor in (3, 1 / 3):

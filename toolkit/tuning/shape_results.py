@@ -17,7 +17,7 @@ from .display import Shown, settings
 from .runs import groups
 from .space import Point
 from .trials import Row
-from .tune import Tuning
+from .tuning import Tuning
 
 _ACL_NAMES = {"native": "Native", "reshaped_rhs_only": "ReshapedOnlyRHS", "reshaped": "Reshaped"}
 _ACL_TYPES = {"float32": "f32", "float16": "f16", "affine_uint8": "qasymm8"}

@@ -29,6 +29,11 @@ _SEARCHING = ("space", "search", "work_groups", "restrictions")
 _MOST_CANDIDATES, _SECONDS_EACH = 6, 10
 
 
+def _dtype(name: Any) -> DType:
+    """Arm Compute Library's name for asymmetric bytes lacks Arm NN's "u"."""
+    return as_dtype("qasymmu8" if str(name).lower() == "qasymm8" else name)
+
+
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
@@ -71,7 +76,7 @@ def tune_shapes(
     `transposed`. `configs` lists what to try, as dicts or Arm Compute Library's CSV files.
     `seconds` is for all shapes together. Other options go to `tune`.
     """
-    dtype, format = as_dtype(dtype), None if format is None else as_dtype(format)
+    dtype, format = _dtype(dtype), None if format is None else _dtype(format)
     gemms, listed = _gemms(shapes, format, dtype, rows), None
     if configs is not None:
         given = [configs] if _is_path(configs) or isinstance(configs, dict) else configs

@@ -57,10 +57,11 @@ def called(
         signature = inspect.signature(function)
     except (TypeError, ValueError):
         return function(*args)
-    for given in (args, [x for i, x in enumerate(args) if i not in spare]):
+    keywords = {name: value for name, value in offered.items() if name in names(function)[0]}
+    needed = [x for i, x in enumerate(args) if i not in spare]
+    for given, named in ((args, keywords), (needed, keywords), (args, {})):
         try:
-            free = names(function)[0] - signature.bind_partial(*given).arguments.keys()
-            bound = signature.bind(*given, **{k: v for k, v in offered.items() if k in free})
+            bound = signature.bind(*given, **named)
         except TypeError:
             continue
         return function(*bound.args, **bound.kwargs)

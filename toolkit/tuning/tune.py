@@ -14,9 +14,8 @@ from ..errors import BadValue
 from . import tuned
 from .cases import Cases
 from .checks import HEADROOM
-from .display import duration, settings
 from .runner import DEFAULT_TIMEOUT, Runner
-from .runs import Runs, check_names, groups, winner
+from .runs import check_names, groups, winner
 from .search import METHODS, search
 from .space import Point, Space
 from .store import Store
@@ -24,70 +23,12 @@ from .subject import CHECKED_GRID, Subject
 from .sweep import finalists
 from .timing import check_seconds
 from .trials import Row
+from .tuning import Tuning
 from .work_groups import MODES, around
 
 _FINALISTS, _FINAL_SHARE, _LONGEST_FINAL = 4, 0.15, 2.0
 _FINAL_CALLS = 16  # what a final makes at the least
 _WORK_GROUP_SHARE = 0.3
-
-
-class Tuning(Runs):
-    """The configs that were tried. The first row is the default.
-
-    `verdict` is "faster", "tie" (the default stays), "default failed" or "all failed".
-    """
-
-    stored = False  # whether plain calls now use `config`
-
-    def _default(self) -> Row:
-        if not self.rows:
-            raise BadValue("nothing was measured")
-        return min(self.rows, key=lambda row: row["number"])
-
-    def _best(self) -> Row:
-        """Only a final replaces a default that works."""
-        best, default = super()._best(), self._default()
-        return best if best.get("won") or default["status"] != "ok" else default
-
-    @property
-    def default(self) -> Any:
-        return self._series(self._default())
-
-    @property
-    def config(self) -> dict[str, Any]:
-        best = self._best()
-        return dict(best.get("config") or best["point"])
-
-    @property
-    def speedup(self) -> float:
-        return self._default().get("seconds", math.nan) / self._best()["seconds"]
-
-    @property
-    def verdict(self) -> str:
-        if not groups(self.rows):
-            return "all failed"
-        if self._default()["status"] != "ok":
-            return "default failed"
-        return "tie" if self._best() is self._default() else "faster"
-
-    def _facts(self) -> dict[str, str]:
-        facts = super()._facts()
-        with contextlib.suppress(BadValue):
-            facts["best"] = f"{settings(self.config)}: {duration(self._best()['seconds'])}"
-            facts["verdict"] = {
-                "faster": f"{self.speedup:.2f} times as fast as the default",
-                "tie": "a tie: nothing clearly beat the default, which stays",
-                "default failed": f"the default failed: {self._default()['reason']}",
-            }[self.verdict] + "; plain calls use it" * (self.stored and self.verdict != "tie")
-        return facts
-
-    def _frame(self) -> Any:
-        frame = super()._frame()
-        return (
-            frame.sort_values("seconds").head(8)
-            if "seconds" in getattr(frame, "columns", ())
-            else frame
-        )
 
 
 def _names(row: Row) -> Point:
@@ -98,6 +39,7 @@ def _names(row: Row) -> Point:
 class _Tuner:
     def __init__(self, runner: Runner, result: Tuning, method: str, seed: int) -> None:
         self.seconds, self.reserve = result.budget or math.inf, 0.0
+        self.final = min(_FINAL_SHARE * self.seconds, _LONGEST_FINAL)
         self.runner, self.result, self.method, self.seed = runner, result, method, seed
         self.subject, self.rows = runner.cases.subject, result.rows
 
@@ -161,7 +103,7 @@ class _Tuner:
     def _configs(self, space: Space | None, deadline: float) -> Iterator[Row]:
         first = self.start(space)
         # Lanes that would wait for the default can try something meanwhile.
-        spare = self.runner.width() - 1 if space and not self.subject.is_operation else 0
+        spare = (self.runner.start() - 1) * bool(space and not self.subject.is_operation)
         others = search(space, [], self.runner.allows, "random", self.seed) if space else ()
         company = (
             p for p in itertools.islice(others, 1000) if p != first and self.runner.allows(p)
@@ -180,16 +122,16 @@ class _Tuner:
             self.runner.timeout = min(5 + math.ceil(20 * usual), DEFAULT_TIMEOUT)
         yield from self.measure(self.earlier())
         self.runner.drops_slow = True
-        self.reserve = min(_FINAL_CALLS * default.get("seconds", 0), self.seconds / 2)
+        longer = _FINAL_CALLS * default.get("seconds", 0) - self.final  # slow calls need more
+        self.reserve = min(max(longer, 0), self.seconds / 3)
         deadline -= self.reserve
         yield from self.measure([] if space else self.branches(), deadline)
         if not self.runner.stopped and (space is None or space.names):
             yield from self.explore(space or self.own_space(), deadline)
 
     def run(self, space: Space | None, mode: str | None) -> Generator[Row]:
-        seconds = self.seconds
+        seconds, final = self.seconds, self.final
         with self.runner.session():
-            final = min(_FINAL_SHARE * seconds, _LONGEST_FINAL)
             end = time.perf_counter() + (seconds - final)
             share = min(_WORK_GROUP_SHARE * seconds, 1e6) if mode else 0
             yield from self._configs(space, end - share)
@@ -207,7 +149,8 @@ class _Tuner:
                     self._remember(winner(group))
 
     def _remember(self, best: Row) -> None:
-        config, changes, default = dict(best["config"]), None, self.rows[0]
+        config, default = dict(best["config"]), self.rows[0]
+        changes: Any = None
         if kernel := self.subject.kernel:
             config[CHECKED_GRID] = repr(kernel.sizes(self.runner.cases.case({}).views, config))
         elif best is default:

@@ -35,6 +35,9 @@ class Lane:
         self._environments: dict[Any, tuple[str, str]] = {}
         self.cancelled = False
 
+    def start(self) -> None:
+        """Get ready, without waiting."""
+
     def cancel(self) -> None:
         """End the trial in flight if that is possible. Any thread may call this."""
         self.cancelled = True
@@ -100,6 +103,8 @@ class Worker(Lane):
     _process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
+        if self._process:
+            return
         # This shell kills its group when we close its input or die, whatever the worker is doing.
         self._reaper = subprocess.Popen(
             ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
@@ -124,8 +129,7 @@ class Worker(Lane):
         return self._pipe.recv()
 
     def _ask(self, deadline: float, step: str, *args: Any) -> Any:
-        if self._process is None:
-            self.start()
+        self.start()
         try:
             if self.cancelled:
                 raise EOFError

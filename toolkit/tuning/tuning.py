@@ -1,0 +1,71 @@
+"""The result of a search."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any
+
+from ..errors import BadValue
+from .display import duration, settings
+from .runs import Runs, groups
+from .trials import Row
+
+
+class Tuning(Runs):
+    """The configs that were tried. The first row is the default.
+
+    `verdict` is "faster", "tie" (the default stays), "default failed" or "all failed".
+    """
+
+    stored = False  # whether plain calls now use `config`
+
+    def _default(self) -> Row:
+        if not self.rows:
+            raise BadValue("nothing was measured")
+        return min(self.rows, key=lambda row: row["number"])
+
+    def _best(self) -> Row:
+        """Only a final replaces a default that works."""
+        best, default = super()._best(), self._default()
+        return best if best.get("won") or default["status"] != "ok" else default
+
+    @property
+    def default(self) -> Any:
+        return self._series(self._default())
+
+    @property
+    def config(self) -> dict[str, Any]:
+        best = self._best()
+        return dict(best.get("config") or best["point"])
+
+    @property
+    def speedup(self) -> float:
+        return self._default().get("seconds", math.nan) / self._best()["seconds"]
+
+    @property
+    def verdict(self) -> str:
+        if not groups(self.rows):
+            return "all failed"
+        if self._default()["status"] != "ok":
+            return "default failed"
+        return "tie" if self._best() is self._default() else "faster"
+
+    def _facts(self) -> dict[str, str]:
+        facts = super()._facts()
+        with contextlib.suppress(BadValue):
+            facts["best"] = f"{settings(self.config)}: {duration(self._best()['seconds'])}"
+            facts["verdict"] = {
+                "faster": f"{self.speedup:.2f} times as fast as the default",
+                "tie": "a tie: nothing clearly beat the default, which stays",
+                "default failed": f"the default failed: {self._default()['reason']}",
+            }[self.verdict] + "; plain calls use it" * (self.stored and self.verdict != "tie")
+        return facts
+
+    def _frame(self) -> Any:
+        frame = super()._frame()
+        return (
+            frame.sort_values("seconds").head(8)
+            if "seconds" in getattr(frame, "columns", ())
+            else frame
+        )

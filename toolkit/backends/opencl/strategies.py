@@ -65,7 +65,8 @@ def candidates(product: Product, on: Device, chosen: plans.Config) -> Iterator[p
     )
     named = chosen.keys() - {"strategy", "accumulator"}
     suitable = [s for s in (usual, "local", *strategies) if named <= _PARAMETERS[s].keys()]
-    suitable = [s for s in suitable if s != "tensor" or not halved]
+    if halved:  # one long sum for each result, or the device's size would decide the error
+        suitable = [s for s in suitable if s not in ("tensor", "vector")]
     strategy = chosen.get("strategy", next(iter(suitable), usual))
     allowed: plans.Space = {"strategy": strategies, **_PARAMETERS[strategy]}
     base: dict[str, Any] = {"strategy": strategy}
@@ -78,6 +79,7 @@ def candidates(product: Product, on: Device, chosen: plans.Config) -> Iterator[p
     chosen = {name: v if isinstance(v, str) else int(v) for name, v in chosen.items()}
 
     for default in defaults.configs(product, on, strategy):
+        default["split_k"] = 1 if halved else default["split_k"]
         config = base | {name: default[name] for name in _PARAMETERS[strategy]} | chosen
         if config.get("h0") == 0:
             config["h0"] = max(product.sizes[1] // config["n0"], 1)

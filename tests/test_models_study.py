@@ -116,14 +116,13 @@ def test_calibration_beats_rounding_in_the_same_formats(model, survey, tmp_path)
     assert ours.kl_divergence < 0.8 * plain.kl_divergence
 
 
-def test_later_matrices_make_up_for_an_earlier_one(survey):
-    alone = only("blk.0.attn_v.weight", "q4_0")
-    plans = [
-        survey.plan(rules=rules)
-        for rules in (alone, alone | {"*.[of]*": "q8_0", "*_output*": "q8_0"})
-    ]
-    kept, refitted = (plan.evaluate(UNSEEN, context=64).kl_divergence for plan in plans)
-    assert refitted < 0.9 * kept
+def test_later_matrices_are_calibrated_on_the_output_of_earlier_ones(survey, tmp_path):
+    results = []
+    for format in ("q4_0", "q8_0"):
+        survey.plan(rules={"*": "q4_0", "blk.0.ffn_up.weight": format}).save(tmp_path / "a.gguf")
+        results.append({name: w.tobytes() for name, w in tk.load(tmp_path / "a.gguf").items()})
+    same = {name for name in results[0] if results[0][name] == results[1][name]}
+    assert "blk.0.ffn_gate.weight" in same and "blk.0.ffn_down.weight" not in same
 
 
 def test_a_quantized_gguf_can_be_studied_again_but_not_overwritten(saved):
@@ -173,6 +172,11 @@ def test_budgets_that_conflict_say_what_is_possible(survey, monkeypatch):
         survey.plan(max_bytes=smallest.bytes, max_token_seconds=2)
     plan = survey.plan(max_bytes=smallest.bytes * 1.5, max_token_seconds=2.3)
     assert plan.bytes <= smallest.bytes * 1.5 and plan.token_seconds <= 2.3
+
+
+def test_a_tied_embedding_is_never_nvfp4(tmp_path):
+    with pytest.raises(ValueError, match="token_embd.weight .* add one of"):
+        tk.models.open(tiny_llama.write(tmp_path)).survey(formats="nvfp4")
 
 
 def deep_survey(folder, depth):

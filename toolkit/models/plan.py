@@ -20,7 +20,7 @@ from ..files.disk import as_path
 from ..files.mapping import Entry, TensorFile
 from ..tensor import Tensor
 from ..tuning.display import Shown, duration
-from .encoder import Calibration, Encoder
+from .encoder import Calibration, encoded
 from .evaluation import Evaluation, evaluate
 from .formats import FILE_TYPES
 from .llama import Llama
@@ -118,7 +118,7 @@ class Plan(Shown):
             return save(path, self._saved)
         formats = {name: dtype(format) for name, format in self.formats.items()}
         mostly = self._table["format"].value_counts().idxmax()
-        matrices = iter(Encoder(self._llama, self._calibration, formats))
+        matrices = encoded(self._llama, self._calibration, formats)
         save(path, _file(self._llama, formats, matrices.__next__, mostly))
         self._saved = load(path)  # the open file outlives its name
 

@@ -39,12 +39,12 @@ def _options(llama: Llama, formats: Any) -> dict[str, list[DType]]:
         own, shape, _ = llama.file.entries[name]
         kept = [own] if formats is None and own and own.name in known.FILE_TYPES else []
         options[name] = [each for each in dict.fromkeys(wanted + kept) if known.fits(each, shape)]
+        if name == EMBEDDING == llama.head:  # llama.cpp aborts on a tied head in this one format
+            options[name] = [each for each in options[name] if each.name != "nvfp4"]
         if not options[name]:
-            usable = [
-                each for each in (*known.fitting(shape), "float16") if each in known.FILE_TYPES
-            ]
+            usable = [*(each for each in known.fitting(shape) if each in known.USUAL), "float16"]
             raise BadValue(
-                f"{name} has rows of {shape[-1]}, which none of the formats divides; add one of "
+                f"{name} has rows of {shape[-1]}, which none of the formats suits; add one of "
                 f"{', '.join(usable)}"
             )
     return options

@@ -91,6 +91,8 @@ def _speed(case, entry):
         return f"{entry.seconds:.3g}"
     if case.work:
         return f"{case.work / entry.seconds / 1e9:.4g}"
+    if entry.seconds >= 10:
+        return f"{entry.seconds:.0f} s"
     return (
         f"{entry.seconds * 1e6:.3g} us" if entry.seconds < 1e-3 else f"{entry.seconds * 1e3:.0f} ms"
     )
@@ -102,5 +104,5 @@ def _error(entry):
 
 def _target(case):
     if case.limit:
-        return f"{case.limit * 1e3:g} ms"
+        return f"{case.limit:g} s"
     return f"{case.target:.3g}" if case.target else f"{BANDWIDTH_SHARE:.0%} mem"

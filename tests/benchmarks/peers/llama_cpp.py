@@ -19,18 +19,7 @@ def run(program, *args):
 
 def _on_text(program, model, text, threads, *args):
     # Flash attention is several times slower in a build without AVX.
-    options = (
-        "-c",
-        CONTEXT,
-        "-b",
-        CONTEXT,
-        "-t",
-        threads,
-        "-fa",
-        "off",
-        "--no-escape",
-        "--no-warmup",
-    )
+    options = ("-c", CONTEXT, "-b", CONTEXT, "-t", threads, "-fa", "off", "--no-escape")
     return run(program, "-m", model, "-f", text, *options, *args)
 
 

@@ -35,7 +35,7 @@ bench: setup
 # Oclgrind exits with 0 whatever it finds. It reports on stderr, which pytest must let through.
 # It cannot simulate all that its own optimiser emits.
 oclgrind: setup
-	oclgrind --data-races --build-options "-cl-opt-disable -w" \
+	oclgrind --data-races --build-options -cl-opt-disable \
 	$(BIN)/pytest -m oclgrind --capture=sys $(ARGS) 2> .venv/oclgrind.log; \
 	status=$$?; cat .venv/oclgrind.log; test $$status = 0 && test ! -s .venv/oclgrind.log
 

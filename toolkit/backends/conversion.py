@@ -64,12 +64,12 @@ def to_affine(
 def to_scalar(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
     """The words, and a condition with a true lane if some value has none."""
     if scalar.kind == "b":
-        return scalar.encode(x.cast(BOOL)), x.ne(x)
+        return scalar.encode(x.cast(BOOL)), math.isnan(x)
     x = x.cast(I32) if x.type == BOOL else x
     if scalar.is_integer and x.type.kind == "f":
         return _float_to_integer(x, scalar, cast)
     if scalar.is_integer:
-        return _integer_to_integer(x, scalar, cast.saturate), x.ne(x)
+        return _integer_to_integer(x, scalar, cast.saturate), math.isnan(x)
     value = _rounded_to_odd(x) if scalar.minifloat else x.cast(scalar.compute)
     if cast.saturate:
         value = value if has_nan(scalar) else _without_nan(value)
@@ -83,11 +83,11 @@ def _registers(x: Value) -> list[Value]:
 
 def _nans(x: Value) -> Value:
     """Folded to one register, since a single comparison can test two."""
-    return functools.reduce(operator.or_, (part.ne(part) for part in _registers(x)))
+    return functools.reduce(operator.or_, (math.isnan(part) for part in _registers(x)))
 
 
 def _without_nan(x: Value) -> Value:
-    return x.k.where(x.ne(x), 0, x)
+    return x.k.where(math.isnan(x), 0, x)
 
 
 def _float_to_integer(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:

@@ -54,11 +54,11 @@ def _comparison(compare: Callable[[Value, Any], Value]) -> Kernel:
 
 
 def _maximum(a: Value, b: Value) -> Value:
-    return a.k.where(a.ne(a), a, a.k.max(a, b))
+    return a.k.where(math.isnan(a), a, a.k.max(a, b))
 
 
 def _minimum(a: Value, b: Value) -> Value:
-    return a.k.where(a.ne(a), a, a.k.min(a, b))
+    return a.k.where(math.isnan(a), a, a.k.min(a, b))
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
@@ -161,8 +161,8 @@ _ROWS: dict[str, tuple[Rule, Kernel, Reference]] = {
     ),
     "maximum": ("number", _maximum, np.maximum),
     "minimum": ("number", _minimum, np.minimum),
-    "fmax": ("number", lambda a, b: a.k.where(b.ne(b), a, a.k.max(a, b)), np.fmax),
-    "fmin": ("number", lambda a, b: a.k.where(b.ne(b), a, a.k.min(a, b)), np.fmin),
+    "fmax": ("number", lambda a, b: a.k.where(math.isnan(b), a, a.k.max(a, b)), np.fmax),
+    "fmin": ("number", lambda a, b: a.k.where(math.isnan(b), a, a.k.min(a, b)), np.fmin),
     "clip": ("number", lambda x, low, high: _minimum(_maximum(x, low), high), np.clip),
     "where": ("select", lambda condition, a, b: a.k.where(condition, a, b), np.where),
     "equal": ("compare", _comparison(Value.eq), np.equal),
@@ -171,7 +171,7 @@ _ROWS: dict[str, tuple[Rule, Kernel, Reference]] = {
     "less_equal": ("compare", _comparison(operator.le), np.less_equal),
     "greater": ("compare", _comparison(operator.gt), np.greater),
     "greater_equal": ("compare", _comparison(operator.ge), np.greater_equal),
-    "isnan": ("compare", lambda x: x.ne(x), np.isnan),
+    "isnan": ("compare", math.isnan, np.isnan),
     "logical_and": ("logical", operator.and_, np.logical_and),
     "logical_or": ("logical", operator.or_, np.logical_or),
     "logical_xor": ("logical", operator.xor, np.logical_xor),

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .llvm import LLVMBuilder
-from .value import F32, F64, I32, U32, Value
+from .value import BOOL, F32, F64, I32, U32, Value
 
 ROUNDINGS = {"even": "rint", "away": "", "trunc": "trunc", "floor": "floor", "ceil": "ceil"}
 ROUNDER = 1.5 * 2**23  # adding it leaves a small number's nearest integer in the low bits
@@ -25,6 +25,10 @@ _LARGE_ANGLE = 1e5  # beyond it, those three parts of pi / 2 are too few
 def to_integer(x: Value, rounding: str) -> Value:
     """The integer that `x` rounds to, as a float."""
     return x.k.round_away(x) if rounding == "away" else x.k.call(ROUNDINGS[rounding], x)
+
+
+def isnan(x: Value) -> Value:
+    return x.ne(x) if x.type.kind == "f" else x.k.constant(False, BOOL, x.lanes)
 
 
 def with_sign(magnitude: Value, source: Value) -> Value:

@@ -117,6 +117,12 @@ def test_a_products_own_space_is_searched_and_its_winner_is_right_elsewhere(cost
         assert tk.compare(got, rows.astype(float) @ weight.numpy().T).relative_rmse < 8e-3
 
 
+def test_restrictions_bind_an_operations_own_space(costs):
+    costs(lambda config: 0.01 / config["unroll"])
+    found = tk.tune(tk.exp, normal(99), restrictions=lambda p: p.unroll < 8 and p.lanes == 4)
+    assert set(found.table.lanes[1:]) == {4} and found.config["unroll"] == 4
+
+
 def test_a_config_that_fails_at_launch_gives_way_to_the_default(monkeypatch):
     class Picky(plans.Plan):
         def __init__(self, config):

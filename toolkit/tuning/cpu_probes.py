@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ..backends.cpu import amx, runtime, simd
 from ..backends.host import allocate
 from ..kernel import F32, F64, I32, Value
@@ -36,20 +38,21 @@ def levels(device: str) -> dict[str, int]:
 
 def _reading(k: LLVMBuilder) -> None:
     lanes, length = k.isa.lanes, k.parameter("length")
-    data = k.buffer("data", F32) + k.task * length * _STREAMS
-    sums = [k.variable(k.constant(0, F32, lanes)) for _ in range(12)]
+    data = k.buffer("data", I32) + k.task * length * _STREAMS
+    sums = [k.variable(k.constant(0, I32, lanes)) for _ in range(12)]
     for _ in k.range(k.parameter("passes")):
         for at in k.range(0, length, _STEP * lanes):
             for i in range(_STREAMS * _STEP):
                 loaded = data.load(at + i // _STEP * length + i % _STEP * lanes, lanes)
-                total = sums[i % len(sums)]  # `or` has more units than adding has
-                total.value = (total.value.view(I32) | loaded.view(I32)).view(F32)
-        data.store(0, functools.reduce(Value.__add__, (total.value for total in sums)))
+                sums[i % len(sums)].value |= loaded
+        data.store(0, functools.reduce(Value.__or__, (total.value for total in sums)))
 
 
 def _job(code: Any, nbytes: int, scalars: dict[str, int]) -> Callable[[], None]:
     threads, data = runtime.threads(), allocate("cpu", nbytes)
-    data[:] = 0  # untouched pages would all be one page
+    data[:] = 0
+    if "passes" in scalars:  # a hypervisor may merge equal pages, which then stay in the cache
+        data.view(I32)[::1024] = np.arange(-(-nbytes // 4096))
     return functools.partial(runtime.Job(code, ["data"], scalars, threads, threads).run, (data,))
 
 

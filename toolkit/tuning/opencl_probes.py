@@ -28,7 +28,7 @@ kernel void probe(global const TYPE *data, global TYPE *out, int length, int pas
         if (CPU) out[me * 4] = a;
     }
     a += b + c + d;
-    if (CPU || a.s0) out[me * 4] = a;
+    if (CPU || a.s0 + a.s1 + a.s2 + a.s3 == 1) out[me * 4] = a;
 }"""
 _MULTIPLYING = """
 #ifdef cl_khr_fp16
@@ -78,9 +78,10 @@ def reading(device: str, nbytes: int) -> Probe:
     nbytes = items * each * length
     passes = max((units << 26 if on.is_cpu else units << 23) // nbytes, 1)
     data, out = (
-        asarray(np.zeros(n, np.int32), device=device) for n in (nbytes // 4, items * 4 * lanes)
+        asarray(np.arange(n, dtype=np.int32), device=device)
+        for n in (nbytes // 4, items * 4 * lanes)
     )
-    config = {"TYPE": f"int{lanes}", "CPU": on.is_cpu}
+    config = {"TYPE": f"uint{lanes}", "CPU": on.is_cpu}
     return nbytes * passes, _run(device, _READING, items, config, data, out, length, passes)
 
 

@@ -71,6 +71,8 @@ def _measure(device: str) -> dict[str, Any]:
     with machine.host_lock(alone=True):
         bandwidth = {level: _rate(*probes.reading(device, span)) for level, span in spans.items()}
         peaks = {family: _rate(*probe) for family, probe in probes.arithmetic(device)}
+    rates = list(bandwidth.values())  # data that fits one level also fits the next
+    bandwidth = {level: max(rates[i:]) for i, level in enumerate(bandwidth)}
     return {"bandwidth": bandwidth, "sizes": sizes | {"memory": math.inf}, "peaks": peaks}
 
 

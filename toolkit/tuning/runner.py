@@ -6,7 +6,7 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..backends.cpu import runtime
 from ..errors import BadType, BadValue
 from . import cluster, machine, tuned
 from .cases import Case, Cases, Trial, digest
-from .space import Point, Values, as_restrictions
+from .space import Point, Unset, Values, as_restrictions
 from .store import Store
 from .timing import check_seconds, spread
 from .trials import Failed, Row, settings
@@ -62,6 +62,7 @@ class Runner:
         self._inline = Lane(self.timeout)
         self._environments: dict[Any, set[str]] = {}
         self._cutoffs: dict[str, dict[str, float]] = {}
+        self.names: Collection[str] = ()  # of all the parameters in the space
         self.drops_slow = self.stopped = False
         self.count, self.started, self._usual = 0, 0.0, 0.0
 
@@ -89,7 +90,15 @@ class Runner:
     def allows(self, point: Point) -> bool:
         kernel = self.cases.subject.kernel
         values = Values(kernel.config | point if kernel else point)
-        return all(rule(values) for rule in self._restrictions)
+        return all(self._holds(rule, values) for rule in self._restrictions)
+
+    def _holds(self, rule: Any, values: Values) -> bool:
+        try:
+            return rule(values)
+        except Unset as unset:
+            if unset.args[0] in self.names:  # the rule is about another part of the space
+                return True
+            raise
 
     def _lanes(self, case: Case) -> list[Lane]:
         """Our own kernels on the host are validated before they run, and so need no worker."""
@@ -160,13 +169,15 @@ class Runner:
         row["elapsed"] = time.perf_counter() - self.started
         return row
 
-    def run(self, points: Iterable[Point], deadline: float = math.inf) -> Iterator[Row]:
+    def run(
+        self, points: Iterable[Point], deadline: float = math.inf, exempt: bool = False
+    ) -> Iterator[Row]:
         """Rows as they finish. A point is drawn only when a lane is free for it."""
         flying: dict[Future[Row], tuple[Row, Lane]] = {}
         for point in points:
             if self.stopped or time.perf_counter() + self._usual > deadline:
                 break
-            if not self.allows(point):
+            if not (exempt or self.allows(point)):
                 continue
             row, needed = self._begin(point)
             if needed is None:

@@ -38,7 +38,7 @@ def _rows(runner: Runner, points: Iterable[Point], seconds: float) -> Generator[
             row.pop("space", None)
             rows.append(row)
             yield row
-        for group in groups(rows):
+        for group in [] if runner.stopped else groups(rows):
             close = finalists(group, _MOST_FINALISTS)
             runner.settle(close, _FINAL_SECONDS * len(close))
 
@@ -94,6 +94,7 @@ def sweep(
     cases.check(grids.names)
     check_names(grids.names)
     runner = Runner(cases, restrictions, timeout, isolate, workers, executor, resume)
+    runner.names = grids.names
     if seconds is not None:
         check_seconds("seconds", seconds)
     points: Iterable[Point] = map(grids.__getitem__, range(grids.size))

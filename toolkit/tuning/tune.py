@@ -41,10 +41,13 @@ class _Tuner:
         self.seconds, self.reserve = result.budget or math.inf, 0.0
         self.final = min(_FINAL_SHARE * self.seconds, _LONGEST_FINAL)
         self.runner, self.result, self.method, self.seed = runner, result, method, seed
+        runner.names = result.parameters
         self.subject, self.rows = runner.cases.subject, result.rows
 
-    def measure(self, points: Iterable[Point], deadline: float = math.inf) -> Iterator[Row]:
-        for row in self.runner.run(points, deadline):
+    def measure(
+        self, points: Iterable[Point], deadline: float = math.inf, exempt: bool = True
+    ) -> Iterator[Row]:
+        for row in self.runner.run(points, deadline, exempt):
             if row["status"] in ("ok", "slow") and row.get("kernel_error", 0) > self._bound(row):
                 row |= {"status": "wrong", "reason": "its error is past the precision's bound"}
             yield row
@@ -60,7 +63,7 @@ class _Tuner:
     def explore(self, space: Space, deadline: float) -> Iterator[Row]:
         self.result.parameters += [n for n in space.names if n not in self.result.parameters]
         points = search(space, self.rows, self.runner.allows, self.method, self.seed)
-        return self.measure(points, deadline)
+        return self.measure(points, deadline, exempt=False)
 
     def start(self, space: Space | None) -> Point:
         """The default: the kernel's own, or else the first point that is allowed."""
@@ -119,7 +122,8 @@ class _Tuner:
             )
         if default["status"] == "ok" and self.runner.timeout == DEFAULT_TIMEOUT:
             usual = default["compile_seconds"] + default["seconds"]
-            self.runner.timeout = min(5 + math.ceil(20 * usual), DEFAULT_TIMEOUT)
+            patience = max(5 + 20 * usual, self.seconds / 5)
+            self.runner.timeout = math.ceil(min(patience, DEFAULT_TIMEOUT))
         yield from self.measure(self.earlier())
         self.runner.drops_slow = True
         longer = _FINAL_CALLS * default.get("seconds", 0) - self.final  # slow calls need more
@@ -129,17 +133,23 @@ class _Tuner:
         if not self.runner.stopped and (space is None or space.names):
             yield from self.explore(space or self.own_space(), deadline)
 
+    def _contenders(self) -> list[list[Row]]:
+        """Starting points were measured whatever the restrictions say; only the default may win."""
+        default, allows = self.rows[:1], self.runner.allows
+        others = (row for row in self.rows[1:] if allows((row.get("config") or {}) | row["point"]))
+        return groups([*default, *others])
+
     def run(self, space: Space | None, mode: str | None) -> Generator[Row]:
         seconds, final = self.seconds, self.final
         with self.runner.session():
             end = time.perf_counter() + (seconds - final)
             share = min(_WORK_GROUP_SHARE * seconds, 1e6) if mode else 0
             yield from self._configs(space, end - share)
-            for group in groups(self.rows)[:1]:
+            for group in self._contenders()[:1]:
                 if mode:
                     sizes = around(winner(group), self.runner.cases, mode)
                     yield from self.explore(sizes, end - self.reserve)
-            for group in [] if self.runner.stopped else groups(self.rows):
+            for group in [] if self.runner.stopped else self._contenders():
                 cheap = _FINAL_CALLS * group[0]["seconds"] < final
                 close = finalists(group, _FINALISTS, always=group[0] if cheap else None)
                 self.runner.settle(close, min(final, 0.25 * len(close)))

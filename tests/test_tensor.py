@@ -167,3 +167,9 @@ def test_refusals(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         call()
     assert isinstance(caught.value, tk.ToolkitError)
+
+
+def test_a_dtype_equals_its_names():
+    assert tk.dtype("float32") == "FP32" and tk.dtype("float32") == np.float32
+    assert tk.dtype("q4_k") == "Q4_K" and tk.dtype("q4_k") != "q4_0"
+    assert tk.dtype("int8") != "no such type" and tk.dtype("int8") != tk.affine("int8", scale=1)

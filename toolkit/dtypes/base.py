@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
-from ..errors import BadValue
+from ..errors import BadValue, ToolkitError
 from ..kernel import F32, Type
 
 
@@ -28,6 +30,17 @@ class DType:
         if n < 0:
             raise BadValue(f"a row cannot have {n} values")
         return -(-n * self.block_bytes // self.block_size)
+
+    def __eq__(self, other: object) -> bool:
+        """As in numpy, a dtype equals its names."""
+        if isinstance(other, str | type | np.dtype):
+            from .names import dtype
+
+            with suppress(ToolkitError):
+                other = dtype(other)
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __str__(self) -> str:
         return self.name

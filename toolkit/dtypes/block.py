@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +62,11 @@ class Block(DType):
         vars(self).update(
             bits=8 * self.block_bytes / self.block_size, group=self.group or self.block_size
         )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Block):
+            return super().__eq__(other)
+        return all(getattr(self, each.name) == getattr(other, each.name) for each in fields(self))
 
     def __hash__(self) -> int:
         return hash(self.name)

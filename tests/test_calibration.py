@@ -137,7 +137,8 @@ def test_degenerate_rows(dtype):
     w = np.repeat(np.array([[0], [1e-38], [5], [-5]], "f4"), 256, axis=1)
     got = tk.quantize(w, dtype, calibration=HESSIAN).numpy()
     assert not got[0].any()
-    np.testing.assert_allclose(got, w, rtol=1 / 31, atol=1e-37)
+    # Feedback may move a value by one of q6_k's 31 or 32 steps, from a scale that is rounded too.
+    np.testing.assert_allclose(got, w, rtol=1.5 / 31, atol=1e-37)
 
 
 def spoiled(array, value):

@@ -106,4 +106,4 @@ def configure(product: Product, isa: Isa, threads: int, chosen: Config) -> Confi
     ready = product.keeps and stored == arithmetic.panel  # no task has to prepare its columns
     streams = ready and m <= config["mr"]
     blocks = _blocks(product, isa, ready, streams, config)
-    return config | blocks | {"prefetch": 1024 * streams} | chosen
+    return config | blocks | {"prefetch": 1024 * (streams and "amx" not in family)} | chosen

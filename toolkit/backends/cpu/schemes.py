@@ -104,7 +104,7 @@ def check_choices(product: Product, isa: Isa, family: str, chosen: Config) -> No
         "mc": range(1, 4097),
         "nc": range(1, 4097),
         "kc": [SPAN] if family == "scaled_int16" else range(1, 65537),
-        "prefetch": range(0, 16385),
+        "prefetch": [0] if tiles else range(0, 16385),
         "threads": range(1, MAX_THREADS + 1),
     })  # fmt: skip
 
@@ -122,7 +122,7 @@ def space(product: Product, isa: Isa, threads: int, config: Config) -> Space:
         "mc": [48, 96, 192, 384, 768],
         "nc": [64, 128, 256, 512],
         "kc": [SPAN] if family == "scaled_int16" else [128, 256, 512, 1024, 4096],
-        "prefetch": [0, 512, 1024, 2048],
+        "prefetch": [0] if tiles else [0, 512, 1024, 2048],
         "threads": sorted({1, threads}),
     }
 

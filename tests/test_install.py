@@ -50,13 +50,14 @@ def check(run, folder, venv, home):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip_installs_it_in_a_clean_venv(source, run, tmp_path, opencl):
+def test_pip_installs_it_in_a_clean_venv(source, run, tmp_path):
     run(sys.executable, "-m", "venv", venv := tmp_path / "venv")
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(venv / "bin/pip", "wheel", "--no-deps", "--wheel-dir", "dist", requirement)
         (requirement,) = tmp_path.glob("dist/*.whl")
-    run(venv / "bin/pip", "install", "--no-compile", requirement)
+    driver = [] if any(Path("/etc/OpenCL/vendors").glob("*.icd")) else ["pyopencl[pocl]"]
+    run(venv / "bin/pip", "install", "--no-compile", requirement, *driver)
     check(run, tmp_path, venv, venv)
 
 

@@ -192,6 +192,8 @@ def test_a_file_replaces_the_first_array_of_other_calls(tmp_path):
         (tk.matmul, {"space": {"mr": range(10**9)}}, "holds 1,000 values"),
         (tk.matmul, {"space": {"mr": [1, 2]}, "start": {"mr": 3}}, "mr=3"),
         (tk.matmul, {"space": {"mr": [1, 2]}, "start": {"nr": 3}}, "the parameters"),
+        (tk.matmul, {"start": ["mr"]}, "start maps"),
+        (tk.matmul, {"baseline": "numpy"}, "baseline is a function"),
         (tk.matmul, {"precision": "hihgest"}, "precision"),
     ],
 )

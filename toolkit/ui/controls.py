@@ -106,5 +106,7 @@ def control(
     """An `optional` parameter may be left to the backend: nothing chosen stands for that."""
     slides = is_numeric(values) and len(values) > 2 and len(chosen) in (0, 1, len(values))
     if not slides:
-        return Buttons(name, values, chosen, changed)
+        buttons = Buttons(name, values, chosen, changed)
+        buttons.widget.children += (widgets.Label("(auto if none)"),) * optional
+        return buttons
     return Slider(name, [AUTO] * optional + list(values), chosen or [AUTO], changed)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
-import numpy as np
 from matplotlib.axes import Axes
 
 from ..errors import BadType, BadValue
-from ..ops.storage import borrow
 from ..tuning.operands import is_data
 from ..tuning.runs import Runs
 from ..tuning.space import Space
@@ -22,6 +21,7 @@ from ..tuning.sweep import sweep
 from ..tuning.timing import parameters
 from . import plots
 from .background import Job
+from .baselines import Baselines, then
 from .budget import Budget
 from .controls import AUTO, Buttons, Control, control
 from .notes import alert, failures
@@ -57,6 +57,11 @@ def explore(
     """
     if hasattr(function, "front"):
         return Budget(function, **options)
+    if not isinstance(start, Mapping | None):
+        raise BadType(f"start maps parameters to values, as in {{'mr': 4}}; got {start!r}")
+    if args and isinstance(args[0], str | os.PathLike) and Subject(function, (), {}).is_operation:
+        raise BadType(f"pass an array, and name the file with file={os.fspath(args[0])!r}")
+    options.pop("lazy", None)
     return Explorer(function, args, space, start, baseline, plot, file, options)
 
 
@@ -70,29 +75,6 @@ def _grid(space: Any) -> Grid:
     return {name: list(values) for name, values in grids[0].items()}
 
 
-def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
-    def widened(value: Any) -> Any:
-        is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-        return value.astype(np.float64) if is_float else value
-
-    return lambda *args: function(*map(widened, args))
-
-
-def _then(inputs: Callable[..., Any], change: Callable[[Any], Any]) -> Callable[..., Any]:
-    """`inputs`, with the same parameters, and a change to the arguments that it makes."""
-
-    @functools.wraps(inputs)
-    def changed(*args: Any, **point: Any) -> Any:
-        made = inputs(*args, **point)
-        return change(made if isinstance(made, list | tuple) else [made])
-
-    return changed
-
-
-def _arrays(args: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(borrow(each).numpy() if is_data(each) else each for each in args)
-
-
 class Explorer(Panel):
     """`runs` is the latest sweep, and `table` its rows so far. `controls` has them by name."""
 
@@ -104,9 +86,7 @@ class Explorer(Panel):
         self._options = {name: x for name, x in options.items() if name in _SWEEP_OPTIONS}
         keywords = {name: x for name, x in options.items() if name not in _SWEEP_OPTIONS}
         self._subject, self._plot = Subject(function, args, keywords), plot
-        named = {getattr(baseline, "__name__", "baseline"): baseline} if baseline else {}
-        self._baselines = dict(baseline) if isinstance(baseline, Mapping) else named
-        self._timed: dict[Any, Runs] = {}
+        self._baselines = Baselines(baseline)
         self._asked: Any = None  # the choices for which the backend listed its parameters
         self._fixed = self._usual_space() if space is None else _grid(space)
         self._is_open = space is None and "config" in self._subject.named
@@ -233,28 +213,8 @@ class Explorer(Panel):
 
         if inputs is None:
             return replaced(subject.args), options, remarks
-        options["inputs"] = _then(inputs, replaced)
+        options["inputs"] = then(inputs, replaced)
         return (), options, remarks
-
-    def _beside(self, job: Job, space: Grid, args: Any, inputs: Any) -> dict[str, Runs]:
-        """The baselines' results, on the operands as they are before any format applies."""
-        shaping = {
-            n: v for n, v in space.items() if n == "shape" or inputs and n in names(inputs)[0]
-        }
-        found, place = {}, (repr(shaping), self.file.choice)
-        plain = inputs and _then(inputs, _arrays)
-        for name, function in self._baselines.items():
-            if (runs := self._timed.get((name, place))) is None:
-                self.status.value = f"Timing {escape(name)}…"
-                runs = sweep(
-                    function, *_arrays(args), space=shaping, inputs=plain,
-                    reference=_in_float64(function), tolerance=np.inf, lazy=True,
-                )  # fmt: skip
-                job.on_cancel(runs.stop)
-                if not runs.wait(progress=False).stopped:
-                    self._timed[name, place] = runs
-            found[name] = runs
-        return found
 
     def _measure(self, afresh: bool, job: Job) -> None:
         self._clear()
@@ -269,10 +229,10 @@ class Explorer(Panel):
             offered, self._asked = self._offered(args, self.space), asked
             self._show(offered, self.space)
         if afresh:
-            self._timed.clear()
+            self._baselines.timed.clear()
             options["resume"] = False
         subject, space = self._subject, self.space
-        beside = self._beside(job, space, args, options.get("inputs"))
+        beside = self._baselines.measure(job, space, args, options.get("inputs"), self.file.choice)
         options |= subject.keywords | {"space": space, "lazy": True}
         runs = self.runs = sweep(subject.function, *args, **options)
         runs.grid = space
@@ -290,7 +250,9 @@ class Explorer(Panel):
             self.status.value = f"Stopped after {len(runs):,} of {runs.total:,}."
         else:
             self.progress.value = self.progress.max
-            self.status.value = f"Done: {len(runs):,} measured."
+            timed = sum(row["status"] == "ok" for row in runs.rows)
+            refused = f", {len(runs) - timed:,} not" * (timed < len(runs))
+            self.status.value = f"Done: {timed:,} measured{refused}."
 
     def _present(self, runs: Runs, beside: dict[str, Runs], remarks: list[str]) -> None:
         def plot(ax: Axes) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from html import escape
 
 from ..tuning.display import settings
@@ -16,15 +17,17 @@ def alert(markup: str, colour: str = "#D55E00") -> str:
 
 
 def failures(runs: Runs, whose: str = "") -> list[str]:
-    """Why points gave no timing: a note for each reason, the gravest first."""
+    """Why points gave no timing: a note for each kind of reason, the gravest first."""
     table, notes = runs.table, []
     failed = table[table["status"] != "ok"]
     failed = failed.sort_values("status", key=lambda status: status == "invalid", kind="stable")
     varied = [name for name in runs.parameters if table[name].astype(str).nunique() > 1]
-    for (status, reason), rows in failed.groupby(["status", "reason"], sort=False):
+    kinds = [re.sub(r"\d+", "", reason) for reason in failed["reason"]]
+    for _, rows in failed.assign(kind=kinds).groupby(["status", "kind"], sort=False):
+        status, reason = rows["status"].iloc[0], rows["reason"].iloc[0]
         first = settings({name: rows[name].iloc[0] for name in varied or runs.parameters})
-        where = (whose or first) + f" and {len(rows) - 1:,} more" * (len(rows) > 1)
-        words = f"<b>{escape(status)}</b> at {escape(where)}: {escape(reason[:600])}"
+        words = f"<b>{escape(status)}</b> at {escape(whose or first)}: {escape(reason[:600])}"
+        words += f" (and {len(rows) - 1:,} more like it)" * (len(rows) > 1)
         notes.append(alert(words, "#999999" if status == "invalid" else "#D55E00"))
     rest = len(notes) - _MOST_REASONS
     more = [alert(f"The table has {rest} more reasons.", "#999999")] * (rest > 0)

@@ -86,7 +86,7 @@ class FilePicker:
         self.tensor.layout.display = None if options else "none"
 
     def read(self, axes: int | None) -> Tensor | None:
-        """The chosen tensor. In a new file that is the first one with so many axes."""
+        """The chosen tensor. In a new file that is the first weight with so many axes."""
         path = self.path.value.strip().strip("\"'")  # file managers copy paths in quotes
         if path != self._listed:
             self._list("", [], None)
@@ -97,6 +97,6 @@ class FilePicker:
         if not shapes:
             raise BadValue(f"{path} holds no tensor that the toolkit can read")
         if self.tensor.value not in shapes:
-            first = min(shapes, key=lambda name: len(shapes[name]) != axes)
+            first = min(shapes, key=lambda name: (len(shapes[name]) != axes, "weight" not in name))
             self._list(path, [(f"{n} {list(shape)}", n) for n, shape in shapes.items()], first)
         return opened[self.tensor.value]

@@ -56,6 +56,8 @@ def _binades(dtype: DType) -> tuple[np.ndarray, np.ndarray]:
         raise BadType(f"the spacing of {dtype} depends on its data; `rounding` draws it for some")
     if dtype.is_integer:
         return np.array([1.0, dtype.max]), np.ones(2)
+    if dtype.bits == 64:
+        raise BadValue("float64's range is too wide for an axis, whose own numbers are float64")
     import ml_dtypes
 
     info = ml_dtypes.finfo(dtype.numpy)

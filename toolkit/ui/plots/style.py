@@ -83,6 +83,8 @@ def categories(axis: Axis, values: Sequence[Any], at: Any = None, room: float = 
     step = -(-len(labels) // 40) or 1
     widest = max((len(a + b) / 2 for a, b in itertools.pairwise(labels)), default=0)
     crowded = isinstance(axis, XAxis) and (widest + 1) * len(labels) > room
+    if crowded and widest <= 3:  # counts, of which some can go
+        step, crowded = math.ceil((widest + 1) * len(labels) / room), False
     slant: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
     axis.set_ticks(list(at)[::step], labels[::step], fontsize=9, **slant if crowded else {})
 

@@ -40,7 +40,7 @@ def _is_unrolled(product: Product) -> bool:
     """Whether a CPU should decode a whole block in a step. Tables would be read lane by lane."""
     dtype = product.b.dtype
     linear = isinstance(dtype, Block) and isinstance(dtype.code.levels, Uniform)
-    return linear and has_blocks_along_k(product) and dtype.block_size <= 256
+    return linear and has_blocks_along_k(product)
 
 
 def _is_plain(product: Product) -> bool:
@@ -79,10 +79,18 @@ def _cpu_tile(product: Product, on: Device, strategy: str) -> Config:
         return _tile(m0, 4, k0, 1, 8 if strategy == "vector" else 4)
     if strategy == "vector":
         return _tile(min(m, 4), 64 if m == 1 else 4 * lanes, 1, 1, 1)
-    vectors = min(4 if on.lanes == 16 and k <= 2048 else 2, -(-n // lanes))
     k0 = 1 if strategy == "reshaped" or _is_plain(product) else 8  # to decode a vector at once
-    m0 = 12 if on.lanes == 16 and vectors <= 2 else 6
-    return _tile(m0 if m > 4 else 4, vectors * lanes if vectors != 3 else 4 * lanes, k0, 4, 4)
+    # Rows and vectors that fill the registers, from the fastest; a long K wants narrow panels.
+    shapes = [(6, 4), (8, 3), (12, 2)][2 * (k > 2048) :] if on.lanes == 16 else [(6, 2), (4, 3)]
+    if n <= lanes or m <= 4:
+        shapes = [(4 if m <= 4 else 6, min(-(-n // lanes), 2))]
+
+    def padded(tile: Config) -> float:
+        area = -(-m // tile["m0"]) * tile["m0"] * -(-n // tile["n0"]) * tile["n0"]
+        return area * (1 + tiles.index(tile) / 50)
+
+    tiles = [_tile(m0, wide * lanes, k0, 4, 4) for m0, wide in shapes if wide != 3 or lanes >= 8]
+    return min(tiles, key=padded) if m * n * k > 1 << 22 else tiles[0]  # else not worth a build
 
 
 def _gpu_vectors(product: Product, on: Device) -> Iterator[Config]:
@@ -140,7 +148,7 @@ def _gpu_staged(product: Product, on: Device, held: tuple[Scalar, Scalar] | None
         stages = 2
         if held:
             stages = min((on.info.local_mem_size - 1) // (k0 * (m0 * group[1] + n0 * group[0])), 4)
-            k0, rate = k0 // a.word.itemsize, rate * {1: 2, 2: 1, 4: 0.4}[a.word.itemsize]
+            k0, rate = k0 // a.word.itemsize, rate * {1: 10, 2: 5, 4: 2}[a.word.itemsize] // 5
         for parts in (1, 2, 3, 4, 6, 8, 16, 32, 64):
             tile = _tile(m0, n0, k0, *group, stages=max(stages, 2), split_k=parts, **flags)
             timed.append((_nanoseconds(product, on, tile, rate), tile))

@@ -15,7 +15,7 @@ from .runtime import Device
 _FLAG, _SIZE = (0, 1), range(1, 1025)
 _TILE: plans.Space = {
     "m0": range(1, 17),
-    "n0": (1, 2, 3, 4, 8, 16, 32, 48, 64),
+    "n0": (1, 2, 3, 4, 8, 16, 24, 32, 48, 64),
     "k0": (1, 2, 3, 4, 8, 16, 32, 64),
     "lws_x": _SIZE,
     "lws_y": _SIZE,
@@ -59,10 +59,8 @@ def candidates(product: Product, on: Device, chosen: plans.Config) -> Iterator[p
             "or 8-bit operands or a lower precision; use strategy 'local'"
         )
     plans.check({"strategy": chosen.get("strategy", "native")}, {"strategy": strategies})
-    usual, halved = (
-        defaults.strategy(product, on, strategies),
-        chosen.get("accumulator") == "float16",
-    )
+    usual = defaults.strategy(product, on, strategies)
+    halved = chosen.get("accumulator") == "float16"
     named = chosen.keys() - {"strategy", "accumulator"}
     suitable = [s for s in (usual, "local", *strategies) if named <= _PARAMETERS[s].keys()]
     if halved:  # one long sum for each result, or the device's size would decide the error
@@ -102,7 +100,7 @@ def space(product: Product, on: Device, config: plans.Config) -> plans.Space:
         values = {"m0": (2, 4, 8, 16), "n0": (4, 8, 16), "k0": (8, 16, 32)}
         values |= {"lws_x": (4, 8, 16, 32), "lws_y": (4, 8, 16, 32)}
     elif on.is_cpu:
-        values = {"m0": (2, 4, 6, 8, 12, 14), "n0": (4, 8, 16, 32, 48, 64), "k0": (1, 2, 4, 16)}
+        values = {"m0": (2, 4, 6, 8, 12, 14), "n0": (4, 8, 16, 24, 32, 48, 64), "k0": (1, 2, 4, 16)}
         values |= {"lws_x": (1, 2, 4), "lws_y": (1, 4, 8, 16, 32, 64)}
     else:
         values = {"m0": range(1, 9), "n0": (2, 4, 8, 16), "k0": (2, 4, 8, 16)}

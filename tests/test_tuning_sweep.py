@@ -46,6 +46,11 @@ def test_a_formats_loss_is_shown_and_is_no_fault():
     assert list(table.gflops[:6]) == pytest.approx(list(2 * 8 * 32 * 256 / table.seconds[:6] / 1e9))
 
 
+def test_formats_of_one_name_are_different_cases():
+    formats = [tk.affine("int8", axis=-1, group=group, symmetric=True) for group in (32, 64)]
+    assert len(tk.sweep(tk.matmul, X, W.T, space={"format": formats}).winners) == 2
+
+
 def test_effort_and_dtype_reach_the_quantizer():
     table = tk.sweep(tk.quantize, W, space={"dtype": ["q4_k"], "effort": [0, 1]}).table
     errors = [relative(tk.quantize(W, "q4_k", effort=effort), W) for effort in (0, 1)]

@@ -10,11 +10,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from tuning_kernels import doubled, doubling, doubling_arguments, faults
 
 import toolkit as tk
+from toolkit.kernel import isa
 
 
 def until(condition):
@@ -144,16 +146,34 @@ def assert_timings_are_alone(folder):
         assert not [c for c in calls if c is not ours and c[0] < ours[1] and ours[0] < c[1]]
 
 
-def spawning(workers):
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
-
-
-@pytest.mark.parametrize("kind", [ThreadPoolExecutor, spawning])
-def test_timings_on_one_host_never_overlap(kind, tmp_path):
-    with kind(2) as executor:
+def test_timings_on_one_host_never_overlap(tmp_path):
+    with ThreadPoolExecutor(2) as executor:
         runs = tk.sweep(logging_call(tmp_path), space={"n": range(6)}, executor=executor)
     assert list(runs.table.status) == ["ok"] * 6 and all(runs.table.host)
     assert_timings_are_alone(tmp_path)
+
+
+def test_different_hardware_is_never_ranked_together():
+    names = list(isa.available())
+    if len(names) < 2:
+        pytest.skip("it takes two instruction sets to stand for two machines")
+    context = multiprocessing.get_context("spawn")
+    pools = [
+        ProcessPoolExecutor(1, context, os.putenv, ("TOOLKIT_ISA", name))
+        for name in (names[0], names[-1])
+    ]
+    by_thread = {}
+
+    def submit(*task):
+        turn = by_thread.setdefault(threading.get_ident(), len(by_thread))
+        return pools[turn % 2].submit(*task)
+
+    with pools[0], pools[1]:
+        options = {"executor": SimpleNamespace(submit=submit), "workers": 2}
+        runs = tk.sweep(lambda n: n, space={"n": range(6)}, **options)
+    assert len(runs.winners) == runs.table.hardware.nunique() == 2
+    with pytest.raises(tk.ToolkitError, match="different hardware"):
+        runs.best  # noqa: B018
 
 
 def test_a_dask_cluster_may_lose_a_worker():

@@ -24,7 +24,7 @@ _SYNONYMS = {"batch": "b", "batches": "b", "batch_size": "b"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_\s])\d{3}(\1\d{3})*")
 # A spreadsheet's errors begin like a comment, and must not hide their line.
 _COMMENT = r"(//|#(?!([A-Z/0]+[!?]|N/A|#+)\s*[,;\t]\s*[\d#]|[A-Z/0]+!|N/A))"
-_MOST_BYTES = 1 << 28
+_MOST_BYTES, _LONGEST_LINE = 1 << 28, 4096
 
 
 def read_text(path: Path) -> str:
@@ -48,7 +48,7 @@ def _cells(line: str) -> list[str]:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     else:
         cells = re.split(r"\s*[×*]\s*|(?<=\d)\s*[xX]\s*(?=\d)|\s+[xX]\s+|\s+", line.strip())
-    cells = [cell.strip().strip("()[]\"'\ufeff\u200b").strip() for cell in cells]
+    cells = [cell.strip().strip(";()[]\"'\ufeff\u200b").strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
     return cells
@@ -57,9 +57,8 @@ def _cells(line: str) -> list[str]:
 def _whole(cell: str) -> int:
     """The one whole number that a cell can mean."""
     readings = set()
-    if (match := re.fullmatch(r"\+?(\d{1,18})([.,]0+)?", cell)) and not re.fullmatch(
-        r"0\d\d", cell
-    ):
+    match = re.fullmatch(r"\+?(\d{1,18})([.,]0+)?", cell)
+    if match and not re.fullmatch(r"0\d\d", cell):  # that is the tail of an unquoted 4,096
         readings.add(int(match[1]))
     match = re.fullmatch(r"(\d)(?:[.,]|(?=[eE]))(\d*)[eE]\+?(\d\d?)", cell)
     if match and len(match[2].rstrip("0")) <= int(match[3]) <= len(match[2]):  # no digit is lost
@@ -86,7 +85,9 @@ def _records(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each data line's number and cells. A header names the columns, or else their count does."""
     known, needed = layouts[max(layouts)], layouts[min(layouts)]
-    numbered = enumerate(re.split(r"\r\n|\r|\n", read_text(path).rstrip("\x1a")), 1)
+    numbered = list(enumerate(re.split(r"\r\n|\r|\n", read_text(path).rstrip("\x1a")), 1))
+    for number in (number for number, line in numbered if len(line) > _LONGEST_LINE):
+        raise _fault(path, number, f"it is over {_LONGEST_LINE:,} characters long")
     lines = [(number, cells) for number, line in numbered if (cells := _cells(line))]
     has_header = any(_header(cells, needed) for _, cells in lines)
     margin = min((next(i for i, c in enumerate(cells) if c) for _, cells in lines), default=0)
@@ -103,7 +104,7 @@ def _records(
                 )
             padded = dict(zip(names, [*cells, *[""] * len(names)], strict=False))
             yield number, {name: padded[name] for name in known if name in padded}
-        elif not started and _is_title(cells):
+        elif not started and (_is_title(cells) or (has_header and not cells[-1].isdigit())):
             if not has_header and len(cells) in layouts and len(cells) == len(lines[-1][1]):
                 raise _fault(path, number, f"a header must name {', '.join(needed)}")
         elif len(cells) - margin in layouts:

@@ -289,7 +289,12 @@ class Cases:
 
     def _label(self, args: Sequence[Any], shaping: Point) -> str:
         kernel, fixed = self.subject.kernel, self.subject.keywords | shaping
-        parts = [*map(_brief, args), *(f"{name}={_brief(x)}" for name, x in fixed.items())]
+        parts = list(map(_brief, args))
+        for name, value in fixed.items():  # rows of one label are raced on the same operands
+            is_whole = name not in shaping or repr(value) in (brief := _brief(value), repr(brief))
+            parts.append(
+                f"{name}={_brief(value)}" + f"#{digest(_text(value))[:6]}" * (not is_whole)
+            )
         version = f"#{digest(kernel.identity())[:6]}" if kernel else ""
         return f"{self.subject.name}{version}({', '.join(parts)})"
 

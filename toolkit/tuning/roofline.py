@@ -16,7 +16,7 @@ from .display import Shown
 from .store import Store
 from .timing import Timer, Timing
 
-_SECONDS = 0.04  # for each probe
+_SECONDS, _ROUNDS = 0.025, 4  # a probe takes several turns, as a core can be away for one
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,9 +68,12 @@ def _measure(device: str) -> dict[str, Any]:
     sizes = probes.levels(device)
     beyond = min(max(8 * max(sizes.values(), default=0), 1 << 28), 1 << 30)
     spans = {level: size // 2 for level, size in sizes.items()} | {"memory": beyond}
+    bandwidth, peaks = dict.fromkeys(spans, 0.0), dict[str, float]()
+    work = [(bandwidth, level, probes.reading(device, span)) for level, span in spans.items()]
+    work += [(peaks, family, probe) for family, probe in probes.arithmetic(device)]
     with machine.host_lock(alone=True):
-        bandwidth = {level: _rate(*probes.reading(device, span)) for level, span in spans.items()}
-        peaks = {family: _rate(*probe) for family, probe in probes.arithmetic(device)}
+        for found, name, probe in work * _ROUNDS:
+            found[name] = max(found.get(name, 0), _rate(*probe))
     rates = list(bandwidth.values())  # data that fits one level also fits the next
     bandwidth = {level: max(rates[i:]) for i, level in enumerate(bandwidth)}
     return {"bandwidth": bandwidth, "sizes": sizes | {"memory": math.inf}, "peaks": peaks}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..backends.cpu import amx, runtime, simd
 from ..backends.host import allocate
-from ..kernel import F32, F64, I32, Value
+from ..kernel import F32, F64, I32
 from ..kernel.llvm import LLVMBuilder
 
 Probe: TypeAlias = tuple[float, Callable[[], Any]]  # the bytes or operations of a run, and the run
@@ -45,7 +46,7 @@ def _reading(k: LLVMBuilder) -> None:
             for i in range(_STREAMS * _STEP):
                 loaded = data.load(at + i // _STEP * length + i % _STEP * lanes, lanes)
                 sums[i % len(sums)].value |= loaded
-        data.store(0, functools.reduce(Value.__or__, (total.value for total in sums)))
+        data.store(0, functools.reduce(operator.or_, (total.value for total in sums)))
 
 
 def _job(code: Any, nbytes: int, scalars: dict[str, int]) -> Callable[[], None]:

@@ -67,6 +67,27 @@ def test_percentiles_are_numpys(grain):
     np.testing.assert_allclose(shifted.dtype.scale, span / 255, 1e-6)
 
 
+@pytest.mark.parametrize("grain", [dict(axis=1), dict(group=520, axis=0)], ids=str)
+def test_long_runs_across_memory(grain):
+    x = X.ravel()[:5200].reshape(1040, 5)
+    got = tk.quantize(x, tk.affine("int8", symmetric=True, **grain), percentile=97)
+    want = np.percentile(abs(by_scale(x, **grain)).astype("f8"), 97, -1) / 127
+    np.testing.assert_allclose(got.dtype.scale, want, 1e-6)
+
+
+def test_a_percentile_of_zero_gives_way_to_the_span():
+    x = np.eye(1, 256, dtype="f4") / 100
+    np.testing.assert_allclose(tk.quantize(x, "int8", percentile=99).numpy(), x, 1e-6)
+
+
+def test_short_searches_on_every_device(device):
+    x, dtype = tk.asarray(X[0], device=device), tk.affine("uint4", group=12)
+    low, high = np.percentile(by_scale(X[0], group=12).astype("f8"), [10, 90], -1)
+    span = np.maximum(high, 0) - np.minimum(low, 0)
+    np.testing.assert_allclose(tk.quantize(x, dtype, percentile=90).dtype.scale, span / 15, 1e-6)
+    assert rmse(tk.quantize(x, dtype, effort=2), X[0]) < 0.95 * rmse(tk.quantize(x, dtype), X[0])
+
+
 def test_percentiles_among_equal_values():
     x = np.repeat([1.0, 2.0, 4.0], [5, 5, 1])
     for percentile in 60, 90, 95, 100:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..dtypes import Affine
 from ..kernel import F32, I32, Builder, Index, Value
 from ..layout import Layout
@@ -37,6 +39,25 @@ def measuring(
     return Work(measure, args, math.prod(outer) * segments, 10 + length // 8, buffers, scalars)
 
 
+def trials(symmetric: bool) -> np.ndarray:
+    """The least-error search shrinks a range in ever finer steps: both ends, then each by itself.
+
+    A row has a factor for each end, then 1 if it and later rows start from the best range so far.
+    """
+    rows = [(0.8**power, 0.8**power, False) for power in range(12)]
+    for ratio in (1.08, 1.02, 1.005):
+        for low, high in [(1, 1)] if symmetric else [(1, 1), (1, 0), (0, 1)]:
+            rows += [(ratio ** (n * low), ratio ** (n * high), n == -2) for n in (-2, -1, 1, 2)]
+    return np.array(rows)
+
+
+def squared_error(x: Value, dtype: Affine, scale: Value, zero: Value) -> Value:
+    """In steps of the scale."""
+    k, level, codes = x.k, x * (1 / scale), dtype.storage
+    error = level - k.clip(k.call("rint", level), codes.min - zero, codes.max - zero)
+    return error * error
+
+
 def _terms(
     k: Builder, run: Run, statistic: str, dtype: Affine, forms: Sequence[Form], a: Value, b: Value
 ) -> tuple[Value, Value]:
@@ -45,10 +66,9 @@ def _terms(
     if statistic == "bounds":
         return x, k.where(abs(x) < math.inf, x, math.inf)
     if statistic == "error":
-        level = x * (1 / a)
-        error = level - k.clip(k.call("rint", level), dtype.storage.min - b, dtype.storage.max - b)
+        square = squared_error(x, dtype, a, b)
         weight = Access(k, "weights", forms[1]).values(run) if forms[1:] else 1
-        return error * error * weight, error * error
+        return square * weight, square
     x = abs(x) if statistic == "magnitudes" else x
     return (x <= a).cast(F32), (x <= b).cast(F32)
 

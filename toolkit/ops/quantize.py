@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -133,8 +134,40 @@ def fit(
         raise refusal(dtype, *found)
     if unfitted is None:
         return dtype
-    if percentile is not None and tensor.size:
-        low, high = statistics.percentiles(percentile)
     searches = effort == 2 or weights is not None
+    many_passes = (searches or percentile is not None) and tensor.size and not statistics.is_short
+    if many_passes and _lies_across(tensor, unfitted):
+        return _fit_in_pieces(tensor, unfitted, effort, weights, percentile)
+    if percentile is not None and tensor.size:
+        ends = statistics.percentiles(percentile)
+        low, high = np.where((ends[0] < 0) | (ends[1] > 0), ends, (low, high))  # zeros fit no scale
     tables = (statistics.least_error if searches else statistics.spanning)(low, high)
     return unfitted.with_scales(*(table.reshape(statistics.shape) for table in tables))
+
+
+def _lies_across(tensor: Tensor, dtype: Affine) -> bool:
+    """Whether neighbours in memory have different scales."""
+    if dtype.axis is None or not isinstance(tensor.dtype, Scalar):
+        return False
+    densest = [axis for axis in tensor.layout.order if tensor.shape[axis] > 1][-1]
+    return (densest == dtype.axis % tensor.ndim) != bool(dtype.group)
+
+
+def _fit_in_pieces(
+    tensor: Tensor, dtype: Affine, effort: int, weights: np.ndarray | None, percentile: float | None
+) -> Affine:
+    """Fit copies of a few MB, in which the values of each scale lie together."""
+    own = (dtype.axis or 0) % tensor.ndim
+    others = [axis for axis in tensor.layout.order if axis != own]
+    order = [*others, own] if dtype.group else [own, *others]
+    moved, kind = tensor.transpose(order), replace(dtype, axis=order.index(own))
+    if weights is not None:
+        weights = np.broadcast_to(weights, tensor.shape).transpose(order)
+    step = max(4 * _CHUNK * len(moved) // moved.size, 1)
+    parts: list[Any] = []
+    for rows in (slice(start, start + step) for start in range(0, len(moved), step)):
+        weighing = None if weights is None else np.ascontiguousarray(weights[rows])
+        parts.append(fit(moved[rows].astype("float32"), kind, effort, weighing, percentile))
+    tables = [np.concatenate([getattr(p, name) for p in parts]) for name in ("scale", "zero_point")]
+    back = np.argsort(order) if dtype.group else [0]
+    return dtype.with_scales(*(table.transpose(back) for table in tables))

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from .. import backends, plans
-from ..backends.statistics import measuring
+from ..backends.encode import Work
+from ..backends.short_fits import MOST_VALUES, searching
+from ..backends.statistics import measuring, trials
 from ..dtypes import Affine
 from ..dtypes.scalar import FLOAT32
 from ..kernel import F32, F64, I32
@@ -44,15 +46,32 @@ def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, n
     table, *places = (each.with_axes(each.axes[axis] for axis in order) for each in places)
     *outer, row = table.axes
     length = min(length, row.size)
-    backend = backends.module(device, "encode")
-    work = measuring(statistic, dtype.form, places, table, length, backend.lanes(device))
+    lanes = backends.module(device, "encode").lanes(device)
+    work = measuring(statistic, dtype.form, places, table, length, lanes)
     steps = [np.arange(a.size) * a.stride for a in outer]
     owners = np.ravel(sum(np.ix_(*steps, np.arange(-(-row.size // length)) * row.stride)))
-    size = inputs[0].size
-    signature = f"{statistic} of {inputs[0].dtype} for {dtype}"
-    problem = plans.Problem("fit", signature, (size,), device, size, inputs[0].nbytes)
-    plan = plans.make(problem, lambda _: backend.plan(device, work), ())
+    plan = _planned(work, statistic, dtype, inputs[0])
     return plan, None if np.array_equal(owners, np.arange(len(owners))) else owners
+
+
+@plans.cached
+def _search_plan(search: str, dtype: Affine, *inputs: Layout) -> plans.Plan:
+    shape, device = inputs[0].shape, inputs[0].device
+    own = None if dtype.axis is None else dtype.axis % len(shape)
+    if dtype.group:
+        spans = [dtype.group if axis == own else 1 for axis in range(len(shape))]
+    else:
+        spans = [1 if axis == own else size for axis, size in enumerate(shape)]
+    places = [each.with_axes(each.axes or [Axis(1, 0)]) for each in inputs]
+    lanes = backends.module(device, "encode").lanes(device)
+    work = searching(search, dtype.form, places, tuple(spans or [1]), lanes)
+    return _planned(work, search, dtype, inputs[0])
+
+
+def _planned(work: Work, name: str, dtype: Affine, values: Layout) -> plans.Plan:
+    signature, size, device = f"{name} of {values.dtype} for {dtype}", values.size, values.device
+    problem = plans.Problem("fit", signature, (size,), device, size, values.nbytes)
+    return plans.make(problem, lambda _: backends.module(device, "encode").plan(device, work), ())
 
 
 class Statistics:
@@ -64,17 +83,29 @@ class Statistics:
         self.scales = math.prod(self.shape)
         self.count = values.size // max(self.scales, 1)
 
-    def measure(self, statistic: str, a: Any = 0, b: Any = 0) -> np.ndarray:
-        if self.count == 0:
-            return np.zeros((2, self.scales))
-        device = self._inputs[0].device
+    @property
+    def is_short(self) -> bool:
+        """Whether a search takes one pass, and not one for each of its trials."""
+        return 0 < self.count <= MOST_VALUES
+
+    def _launch(self, plan: plans.Plan, pairs: int, a: Any, b: Any) -> np.ndarray:
+        device, nbytes = self._inputs[0].device, 8 * pairs
         memory = backends.module(device, "memory")
-        plan, owners = _plan(statistic, self.dtype, *(each.layout for each in self._inputs))
-        nbytes = 8 * (self.scales if owners is None else len(owners))
         out = memory.allocate(device, nbytes)
         tables = [memory.upload(device, np.full(self.scales, each, F32)) for each in (a, b)]
         plans.launch(plan, (out, *tables, *(b for each in self._inputs for b in each.buffers)))
-        parts = memory.download(device, out, 0, nbytes).view(F32).reshape(-1, 2).T.astype(F64)
+        return memory.download(device, out, 0, nbytes).view(F32).astype(F64)
+
+    def _search(self, search: str, a: Any, b: Any) -> np.ndarray:
+        plan = _search_plan(search, self.dtype, *(each.layout for each in self._inputs))
+        return self._launch(plan, self.scales, a, b).reshape(2, -1)
+
+    def measure(self, statistic: str, a: Any = 0, b: Any = 0) -> np.ndarray:
+        if self.count == 0:
+            return np.zeros((2, self.scales))
+        plan, owners = _plan(statistic, self.dtype, *(each.layout for each in self._inputs))
+        pairs = self.scales if owners is None else len(owners)
+        parts = self._launch(plan, pairs, a, b).reshape(-1, 2).T
         if owners is None:
             return parts
         if statistic != "bounds":
@@ -96,6 +127,8 @@ class Statistics:
 
     def _ranked(self, ranks: np.ndarray) -> np.ndarray:
         """The values of two ranks, found a bit at a time, so that no sorted copy is needed."""
+        if self.is_short:
+            return self._search("ranks", *ranks)
 
         def floats(keys: np.ndarray) -> np.ndarray:
             return np.where(keys < 0, ~keys | -(2**31), keys).astype(I32).view(F32)
@@ -122,23 +155,16 @@ class Statistics:
         return np.minimum(scale, (_HUGE * (1 - 2**-22) / farthest).astype(F32)), zero
 
     def least_error(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Shrink the ranges in ever finer steps: both ends together, then each by itself."""
-        best, least = np.array([low, high]), np.full(self.scales, math.inf)
-
-        def offer(ends: np.ndarray) -> None:
+        """The scales and zero points of the best of the `trials`."""
+        if self.is_short:
+            return self.spanning(*self._search("ends", low, high))
+        best = centre = np.array([low, high])
+        least = np.full(self.scales, math.inf)
+        for trial in trials(self.dtype.symmetric):
+            centre = best if trial[2] else centre
+            ends = centre * trial[:2, None]
             scale, zero = self.spanning(*ends)
             weighted, plain = self.measure("error", scale, zero)
             error = (weighted + 1e-9 * plain) * scale.astype(F64) ** 2
-            np.copyto(best, ends, where=error < least)
-            np.minimum(least, error, out=least)
-
-        sides = [(1, 1)] if self.dtype.symmetric else [(1, 1), (1, 0), (0, 1)]
-        full = best.copy()
-        for exponent in range(12):
-            offer(full * 0.8**exponent)
-        for ratio in (1.08, 1.02, 1.005):
-            for side in sides:
-                centre = best.copy()
-                for exponent in (-2, -1, 1, 2):
-                    offer(centre * ratio ** (exponent * np.array(side)[:, None]))
+            best, least = np.where(error < least, ends, best), np.minimum(least, error)
         return self.spanning(*best)

@@ -295,3 +295,22 @@ def test_a_sweep_with_nothing_right_says_why():
     with pytest.raises(BadValue, match="unknown config parameter 'unrol'"):
         runs.best  # noqa: B018
     assert math.isnan(runs.table.seconds[0])
+
+
+def test_timing_waits_for_the_threads_that_a_reference_left_spinning(monkeypatch):
+    from toolkit.tuning import machine
+
+    clock = {"used": 0.0, "spins": 0}
+
+    def sleep(seconds):
+        clock["used"] += seconds * (clock["spins"] > 0)
+        clock["spins"] = max(clock["spins"] - 1, 0)
+
+    def reference():
+        clock["spins"] = 10
+        return np.zeros(1)
+
+    fake = type("Clock", (), {"sleep": sleep, "process_time": lambda: clock["used"]})
+    monkeypatch.setattr(machine, "time", fake)
+    runs = tk.sweep(lambda: np.full(1, clock["spins"], float), reference=reference, isolate=False)
+    assert list(runs.table["status"]) == ["ok"]

@@ -25,7 +25,7 @@ from ..tensor import Tensor
 from . import tuned
 from .arguments import converted, reshaped
 from .checks import Expected, rms
-from .machine import host_lock
+from .machine import await_rest, host_lock
 from .operands import Operand, is_data
 from .space import Point
 from .subject import Subject, called, names
@@ -172,6 +172,7 @@ class Cases:
             try:
                 with host_lock(alone=False):
                     self._recent[key] = self._build(shaping)
+                    await_rest()
             except (BadValue, BadType) as refusal:
                 self._recent[key] = refusal
         if isinstance(found := self._recent[key], Exception):

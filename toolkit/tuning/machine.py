@@ -10,6 +10,7 @@ import os
 import platform
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -82,3 +83,16 @@ def host_lock(alone: bool) -> Iterator[None]:
         finally:
             inside.trial = False
             fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if the trial forked
+
+
+def await_rest() -> None:
+    """Wait, for a while at most, until this process's other threads use no processor.
+
+    After a product, BLAS's threads spin for a tenth of a second, and would slow a timing by half.
+    """
+    pause = 0.011  # the system adds up the time of other threads only at its ticks
+    for _ in range(25):
+        used = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - used < pause / 4:
+            return

@@ -15,6 +15,7 @@ from .. import backends, plans
 from ..backends import HOST
 from ..errors import BadType, BadValue
 from .display import Shown, duration, settings
+from .machine import await_rest
 from .subject import Subject
 
 _SHORTEST_SAMPLE = 1e-4  # seconds; it hides the clock's own cost
@@ -196,6 +197,7 @@ def _started(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Ti
 def bench(function: Any, /, *args: Any, seconds: float = 0.2, **keywords: Any) -> Timing:
     """Time `function(*args, **keywords)` for about `seconds`, once it is compiled and warm."""
     check_seconds("seconds", seconds)
+    await_rest()
     timer = _started(function, args, keywords)
     timer.result = None  # so that the next call can have its memory
     return Timing.of(timer, timer.samples(seconds))

@@ -183,3 +183,12 @@ def test_no_images():
 def test_bad_input(x, w, options, message):
     with pytest.raises(tk.ToolkitError, match=message):
         tk.conv2d(np.ones(x, "f4"), np.ones(w, "f4"), **options)
+
+
+def test_a_weight_whose_blocks_run_along_its_outputs():
+    rng = np.random.default_rng(0)
+    x = tk.asarray(rng.standard_normal((1, 2, 2, 3)), "float16", device="reference")
+    w = tk.quantize(rng.standard_normal((3, 2, 2, 32)), "q8_0").to("reference").T
+    got = tk.conv2d(x, w)
+    assert got.dtype == "float16"
+    assert error(got, np.einsum("nhwc,ohwc->no", wide(x), wide(w))[:, None, None]) < 1e-3

@@ -201,6 +201,31 @@ def test_sums_never_wrap(device):
         large @ large.T
 
 
+def test_four_bit_sums_never_wrap():
+    a = np.int8([[3, 3], [3, 1]])
+    assert tk.matmul(a, np.int8([1, 1]), dtype="int4").tolist() == [6, 4]
+    with pytest.raises(OverflowError, match="does not fit int4"):
+        tk.matmul(a, np.int8([2, 1]), dtype="int4")
+
+
+def test_fractions_are_not_dropped_unasked():
+    a, out = tk.asarray(np.int8([[1, 2]]), device="reference"), np.zeros((1, 1), "i4")
+    assert tk.matmul(a, a.T, activation="sigmoid").item() == pytest.approx(1 / (1 + np.exp(-5)))
+    with pytest.raises(TypeError, match="lose the fractions"):
+        tk.matmul(a / 2, a.T, out=out)
+    assert tk.matmul(a / 2, a.T, out=out, dtype="int32") == 2
+
+
+def test_a_nan_has_no_affine_code(device):
+    a, dtype = np.ones((5, 3), "f4"), tk.affine("int8", scale=0.5)
+    b = tk.asarray(a.T, device=device)
+    out = tk.matmul(a, b, dtype=dtype)
+    a[4, 2] = np.nan
+    with pytest.raises(ValueError, match="a result is NaN"):
+        tk.matmul(a, b, out=out)
+    assert (out.codes() == 6).all()
+
+
 def test_half_sums_in_float32(device):
     a = tk.asarray(np.ones((2, 4100), "f2"), device=device)
     assert ((a @ a.T).numpy() == 4100).all()  # float16 sums would stop at 2048
@@ -229,6 +254,8 @@ def test_fully_connected(rng):
         ((2, 3), (3, 4), {"precision": "low"}, "precision is"),
         ((2, 3), (3, 4), {"precision": ["fast"]}, "single value"),
         ((2, 3), (3, 4), {"alpha": "2"}, "are numbers"),
+        ((2, 3), (3, 4), {"alpha": 10**400}, "range of float64"),
+        ((2, 3), (3, 4), {"bias": 1, "beta": np.ones(4)}, "single value"),
         ((2, 3), (3, 4), {"activation": "rleu"}, "activation is a name"),
         ((2, 3), (3, 4), {"dtype": "f8"}, "f8"),
         ((2, 3), (3, 4), {"requantize": "single"}, "needs an affine dtype"),

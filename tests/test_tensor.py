@@ -169,6 +169,25 @@ def test_refusals(call, kind, message):
     assert isinstance(caught.value, tk.ToolkitError)
 
 
+def test_views_with_new_axes_pickle():
+    q = tk.quantize(np.arange(64.0).reshape(2, 32), "q8_0")
+    for view in q[None], q[0][:, None]:
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(view)).numpy(), view.numpy())
+    assert not pickle.loads(
+        pickle.dumps(tk.affine("int8", scale=[1], axis=0))
+    ).scale.flags.writeable
+
+
+def test_a_list_reaches_uint64_exactly():
+    assert tk.asarray([2**63 + 1, 1], "uint64").tolist() == [2**63 + 1, 1]
+
+
+def test_assignment_drops_leading_axes_of_one():
+    tensor = tk.asarray(np.zeros((2, 2)))
+    tensor[1] = [[3, 4]]
+    assert tensor.tolist() == [[0, 0], [3, 4]]
+
+
 def test_a_dtype_equals_its_names():
     assert tk.dtype("float32") == "FP32" and tk.dtype("float32") == np.float32
     assert tk.dtype("q4_k") == "Q4_K" and tk.dtype("q4_k") != "q4_0"

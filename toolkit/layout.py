@@ -66,6 +66,13 @@ class Layout:
         return self.size > 0 and any(axis.stride == 0 and axis.size > 1 for axis in self.axes)
 
     @functools.cached_property
+    def has_transposed_blocks(self) -> bool:
+        """Whether it is of a block format whose blocks do not run along the last axis."""
+        if not isinstance(self.dtype, Block) or self.size == 0:
+            return False
+        return self.axes[-1].stride != 1 or self.axes[-1].size % self.dtype.block_size != 0
+
+    @functools.cached_property
     def order(self) -> tuple[int, ...]:
         """The axes as they lie in memory, from the longest stride to the shortest."""
         return tuple(sorted(range(len(self.axes)), key=lambda i: -abs(self.axes[i].stride)))

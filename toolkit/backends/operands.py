@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ..dtypes import Affine, Scalar
@@ -119,7 +120,20 @@ class Operands:
         value = self._scaled("alpha", sums if step is None else sums * step.cast(sums.type))
         if self.bias is not None:
             value += self._real_bias(run, sums.type, step)
-        self.out.write(run, self._activate(value).cast(self.out.dtype.compute))
+        value = self._activate(value).cast(self.out.dtype.compute)
+        self._refuse_nan(run, value)
+        self.out.write(run, value)
+
+    def _refuse_nan(self, run: Run, value: Value) -> None:
+        if self.epilogue.checked:
+            self._refuse(run, ~(value <= math.inf))
+
+    def _refuse(self, run: Run, bad: Value) -> None:
+        k = self.k
+        if run.count is not None:
+            bad &= k.iota(run.lanes, k.index) < k.to_index(run.count)
+        with k.when(k.any(bad)):
+            k.buffer("overflow", I32)[0] = 1
 
     def _finish_affine(self, run: Run, sums: Value, out: Affine) -> None:
         """The divisions are the same for every row, so they leave the loop."""
@@ -129,6 +143,7 @@ class Operands:
             steps = sums * ratio
         else:
             steps = self.k.mad(sums, ratio, self._real_bias(run, F32, step) / scale)
+        self._refuse_nan(run, steps)
         self.out.write_words(run, out.code(steps, zero_point))
 
     def _integer_bias(self, run: Run) -> Value:
@@ -136,18 +151,14 @@ class Operands:
         return self.bias.words(run).cast(I64)
 
     def _finish_integer(self, run: Run, sums: Value, out: Scalar) -> None:
-        k, value = self.k, sums
+        value = sums
         if self.bias is not None or self.epilogue.scaled or self.epilogue.checked:
             value = self._scaled("alpha", sums.cast(I64))
         if self.bias is not None:
             value += self._scaled("beta", self._integer_bias(run))
         value = self._activate(value)
         if self.epilogue.checked:
-            outside = (value < out.min) | (value > min(out.max, 2**63 - 1))
-            if run.count is not None:
-                outside &= k.iota(run.lanes, k.index) < k.to_index(run.count)
-            with k.when(k.any(outside)):
-                k.buffer("overflow", I32)[0] = 1
+            self._refuse(run, (value < out.min) | (value > min(out.max, 2**63 - 1)))
         self.out.write(run, value.cast(out.compute))
 
     def _requantize(self, run: Run, sums: Value) -> None:
@@ -167,5 +178,6 @@ class Operands:
         code = k.clip(code, out.storage.min, out.storage.max).cast(out.storage.word)
         if self.epilogue.activation is not None:
             value = self._activate(out.decode(code, scale, zero_point))
+            self._refuse_nan(run, value)
             code = out.encode(value, scale, zero_point)
         self.out.write_words(run, code)

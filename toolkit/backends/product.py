@@ -40,7 +40,7 @@ class Epilogue(NamedTuple):
     scaled: bool  # whether alpha or beta is other than 1
     activation: Any  # a `Formula`, or None
     requantize: str
-    checked: bool  # whether a result might not fit its integer type
+    checked: bool  # whether a result might not fit its integer type, or be NaN in an affine one
 
 
 class Shapeless(NamedTuple):

@@ -34,6 +34,8 @@ class Affine(DType):
 
     def __post_init__(self) -> None:
         storage = self.storage
+        if self.scale is not None:  # also once unpickled: hashes and packed copies rely on it
+            self.scale.flags.writeable = self.zero_point.flags.writeable = False
         overhead = (32 + (0 if self.symmetric else storage.bits)) / self.group if self.group else 0
         vars(self).update(
             name=f"affine_{storage.name}",
@@ -46,7 +48,6 @@ class Affine(DType):
         """This type with copies of the given arrays."""
         scale = np.array(scale, F32, order="C")
         zero_point = np.array(np.broadcast_to(zero_point, scale.shape), I32, order="C")
-        scale.flags.writeable = zero_point.flags.writeable = False
         return replace(self, scale=scale, zero_point=zero_point)
 
     def transposed(self, order: tuple[int, ...]) -> Affine:

@@ -14,15 +14,18 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..backends.host import allocate
-from ..errors import BadFile, BadType, FileError, MissingFile, ToolkitError
+from ..errors import BadFile, BadType, BadValue, FileError, MissingFile, ToolkitError
 from ..kernel import U8
 
 
 def as_path(path: Any) -> Path:
     try:
-        return Path(os.path.expanduser(os.fsdecode(path)))
+        text = os.fsdecode(path)
     except TypeError:
         raise BadType(f"a path is a string or a Path; got {type(path).__name__}") from None
+    if "\0" in text:
+        raise BadValue(f"a path cannot hold a null character; got {text!r}")
+    return Path(os.path.expanduser(text))
 
 
 @contextlib.contextmanager

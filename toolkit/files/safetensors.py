@@ -184,6 +184,8 @@ def write(file: IO[bytes], entries: dict[str, Entry], metadata: dict[str, Any]) 
     for key, value in metadata.items():
         if not isinstance(value, str):
             raise BadType(f"safetensors metadata holds only strings; {key!r} is {value!r:.80}")
+        if any("\ud800" <= character <= "\udfff" for character in value):
+            raise BadValue(f"the metadata {key!r} has a lone surrogate, which UTF-8 cannot hold")
     if KEY in metadata:
         raise BadValue(f"the metadata key {KEY!r} is reserved; choose another")
     parts, notes = {}, {}

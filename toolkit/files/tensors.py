@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from ..dtypes import dtype as as_dtype
 from ..errors import BadFile, BadType, BadValue, ToolkitError
-from ..ops.storage import borrow
+from ..ops.storage import borrow, check_blocks
 from .disk import Source, as_path, replacing
 from .mapping import Entry, TensorFile
 
@@ -32,7 +33,7 @@ def load(path: Any, *, dtype: Any = None, copy: bool = True) -> Any:
     from . import gguf, npy, safetensors
 
     path = as_path(path)
-    source = Source(safetensors.find_in(path) if path.is_dir() else path, mapped=not copy)
+    source = Source(safetensors.find_in(path) if os.path.isdir(path) else path, mapped=not copy)
     start = source.read(0, min(source.size, 64)).tobytes()
     if start.startswith(npy.MAGIC):
         return npy.load(source, None if dtype is None else as_dtype(dtype))
@@ -55,7 +56,7 @@ def load(path: Any, *, dtype: Any = None, copy: bool = True) -> Any:
 
 def _entry(name: str, value: Any) -> Entry:
     try:
-        tensor = borrow(value)
+        check_blocks(tensor := borrow(value))
     except ToolkitError as error:
         raise type(error)(f"cannot save {name!r}: {error}") from None
     return Entry(tensor.dtype, tensor.shape, lambda: tensor)

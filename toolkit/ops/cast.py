@@ -13,7 +13,7 @@ from ..backends.formula import IDENTITY
 from ..backends.reference import storage as host
 from ..dtypes import Block, Scalar
 from ..dtypes import dtype as as_dtype
-from ..dtypes.scalar import FLOAT32
+from ..dtypes.scalar import FLOAT32, FLOAT64
 from ..errors import BadIndex, BadValue
 from ..kernel.math import ROUNDINGS
 from ..tensor import Tensor
@@ -87,6 +87,9 @@ def assign(tensor: Tensor, key: Any, value: Any) -> None:
     if not isinstance(value, Tensor):
         scalar = view.dtype if isinstance(view.dtype, Scalar) else None
         value = asarray(value, scalar, device=view.device)
+    extra = value.ndim - view.ndim
+    if extra > 0 and value.shape[:extra] == (1,) * extra:  # numpy drops these too
+        value = value[(0,) * extra]
     convert_into(value, view)
 
 
@@ -97,6 +100,8 @@ def asarray(a: Any, dtype: Any = None, *, device: str | None = None, copy: bool 
     and sees later changes to it.
     """
     source = borrow(a)
+    if isinstance(a, list | tuple) and dtype is not None and as_dtype(dtype).name == "uint64":
+        source = _exactly(a, source)
     device = backends.resolve(source.device if device is None else device)
     if dtype is None or as_dtype(dtype) == source.dtype:
         if not copy:
@@ -110,6 +115,13 @@ def asarray(a: Any, dtype: Any = None, *, device: str | None = None, copy: bool 
     if not isinstance(a, Tensor | np.ndarray | np.generic):
         _check_fits(source, as_dtype(dtype))
     return to(astype(to(source, device) if device in HOST else source, dtype), device)
+
+
+def _exactly(values: Any, source: Tensor) -> Tensor:
+    """numpy reads a list as float64 if only some of its integers are past int64."""
+    entries = np.array(values, object).ravel() if source.dtype is FLOAT64 else ()
+    whole = len(entries) and all(isinstance(x, int) and x >= 0 for x in entries)
+    return borrow(np.array(values, np.uint64)) if whole else source
 
 
 def _check_fits(source: Tensor, dtype: Any) -> None:

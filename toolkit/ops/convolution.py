@@ -18,11 +18,12 @@ from ..dtypes import Affine
 from ..dtypes import dtype as as_dtype
 from ..errors import BadType, BadValue
 from ..kernel import F32, I32
-from ..layout import Axis, Layout, Shape, coalesce, contiguous
+from ..layout import MAX_SIZE, Axis, Layout, Shape, coalesce, contiguous
 from ..tensor import Tensor
 from . import outputs
 from .matmul import matmul
 from .product import Arranged, run
+from .product_types import natural
 from .storage import borrow, copied, empty, frombuffer, operands
 
 _DEFAULTS = {
@@ -71,6 +72,8 @@ def _window(x: Layout, taps: Shape, stride: Any, padding: Any, dilation: Any) ->
     stride = _per_axis("stride", stride, rank)
     dilation = _per_axis("dilation", 1 if transposed else dilation, rank)
     pads = _pairs("out_pad" if transposed else "padding", padding, rank)
+    if max(*stride, *dilation, *(abs(side) for pad in pads for side in pad)) > MAX_SIZE:
+        raise BadValue("stride, padding and dilation are at most 2**56")
     if not transposed and min(map(min, pads)) < 0:
         raise BadValue(f"padding cannot be negative; got {padding}")
     outputs = tuple(
@@ -138,7 +141,11 @@ def _flattens(place: Layout, split: int) -> bool:
 
 def _flattenable(w: Tensor, split: int) -> Tensor:
     """The weight, in a form where the axes before and after `split` each walk as one."""
-    if _flattens(w.layout, split) or _flattens((w := copied(w, w.device)).layout, split):
+    if _flattens(w.layout, split):
+        return w
+    if w.layout.has_transposed_blocks:
+        w = w.astype("float32")
+    if _flattens((w := copied(w, w.device)).layout, split):
         return w
     dtype = w.dtype
     assert isinstance(dtype, Affine)
@@ -151,19 +158,23 @@ def _flattenable(w: Tensor, split: int) -> Tensor:
 
 
 def _convolve(
-    arranger: Callable[..., Arranged], x: Any, w: Tensor, bias: Any, geometry: Any, options: Any
-) -> Tensor:
+    arranger: Callable[..., Arranged], x: Tensor, w: Tensor, split: int,
+    bias: Any, geometry: Any, options: Any,
+) -> Tensor:  # fmt: skip
     if len(settings := _DEFAULTS | options) > len(_DEFAULTS):
         unknown = min(options.keys() - _DEFAULTS.keys())
         raise BadType(f"unknown option {unknown!r}; the others are {', '.join(_DEFAULTS)}")
-    return run(arranger, geometry, x, w, bias, *settings.values())
+    flat = _flattenable(w, split)
+    if type(flat.dtype) is not type(w.dtype) and settings["dtype"] is settings["out"] is None:
+        settings["dtype"] = natural(x.dtype, w.dtype)  # decoding the weight must not change it
+    return run(arranger, geometry, x, flat, bias, *settings.values())
 
 
 def _dense(rank: int, x: Any, w: Any, bias: Any, geometry: Any, options: Any) -> Tensor:
     x, w = operands(x, w)
     if w.ndim != rank + 2:
         raise BadValue(f"the weight has shape {_WEIGHTS[rank]}; got {w.shape}")
-    return _convolve(_convolution, x, _flattenable(w, 1), bias, geometry, options)
+    return _convolve(_convolution, x, w, 1, bias, geometry, options)
 
 
 def conv2d(
@@ -203,6 +214,8 @@ def _varies_by_channel_only(w: Tensor, bias: Any, dtype: Any) -> bool:
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(dtype, Affine) and (dtype.group or dtype.axis not in (None, 3, -1)):
         return False
+    if w.layout.has_transposed_blocks:
+        return False
     return _flattens(w.layout, 1) and (bias is None or borrow(bias).ndim < 2)
 
 
@@ -241,4 +254,4 @@ def depthwise_conv2d(
     if w.ndim not in (3, 4):
         raise BadValue(f"the weight has shape [height, width, channels, multiplier]; got {w.shape}")
     geometry = _frozen(stride), _frozen(padding), _frozen(dilation)
-    return _convolve(_depthwise, x, _flattenable(w, 2), bias, geometry, options)
+    return _convolve(_depthwise, x, w, 2, bias, geometry, options)

@@ -10,8 +10,9 @@ import numpy as np
 
 from .. import backends, plans
 from ..backends.product import Product, Window
-from ..dtypes import Affine
+from ..dtypes import Affine, Scalar
 from ..dtypes import dtype as as_dtype
+from ..dtypes.scalar import FLOAT64
 from ..errors import BadType, BadValue, Overflow
 from ..kernel import I32
 from ..layout import Layout, Shape, coalesce, contiguous
@@ -47,6 +48,8 @@ def _options(alpha: Any, beta: Any, formula: Any, dtype: Any, *rest: Any) -> Opt
     exact: list[Any] = [
         int(x) if isinstance(x, numbers.Integral) else float(x) for x in (alpha, beta)
     ]
+    if any(isinstance(x, int) and abs(x) > FLOAT64.max for x in exact):
+        raise BadValue("alpha and beta must lie within the range of float64")
     return Options(exact[0], exact[1], formula, dtype and dtype.form, *rest)
 
 
@@ -132,8 +135,8 @@ def run(
     a: Any, b: Any, bias: Any, alpha: float, beta: float, activation: Any,
     dtype: Any, precision: str, requantize: str, config: Any, out: Any,
 ) -> Tensor:  # fmt: skip
-    target = None
-    if bias is not None and beta != 0:
+    target, named = None, dtype is not None
+    if bias is not None and (isinstance(beta, np.ndarray) or beta != 0):
         a, b, bias = operands(a, b, bias)
     else:
         (a, b), bias = operands(a, b), None
@@ -154,6 +157,11 @@ def run(
     except TypeError:
         _require_hashable(settings)
         raise
+    if target is not None and not named and typing.fractional and dtype.compute.kind != "f":
+        raise BadType(
+            f"`out` holds {dtype} and would lose the fractions of the result; "
+            f"pass dtype='{dtype}' too if that is meant"
+        )
     if in_place and target is not None:
         result = target
     elif isinstance(typing.written, Affine):
@@ -170,6 +178,13 @@ def run(
         if typing.may_wrap:
             rest = alpha, beta, None, "float64", "highest", "float", None, None
             _refuse_wrapped(run(arranger, geometry, a, b, bias, *rest))
+        if (
+            type(dtype) is Scalar
+            and dtype.is_packed
+            and dtype.is_integer
+            and typing.written.name == "int64"
+        ):
+            _refuse_beyond(result, dtype)
     if target is None:
         return result if dtype is None or result.dtype is dtype else cast.astype(result, dtype)
     if result is not target:
@@ -211,7 +226,16 @@ def _launch_checked(plan: plans.Plan, buffers: tuple[Any, ...], packed: Any, out
     flag = memory.upload(out.device, np.zeros(1, I32))
     plans.launch(plan, (*buffers, flag, packed))
     if memory.download(out.device, flag, 0, 4).any():
+        if isinstance(out.dtype, Affine):
+            raise BadValue(f"a result is NaN, which {out.dtype} cannot hold; ask for a float dtype")
         raise Overflow(f"a sum does not fit {out.dtype}; ask for a wider dtype")
+
+
+def _refuse_beyond(sums: Tensor, dtype: Scalar) -> None:
+    """Kernels write no packed integers, and the cast to them would wrap."""
+    values = sums.numpy()
+    if values.min() < dtype.min or values.max() > dtype.max:
+        raise Overflow(f"a sum does not fit {dtype}; ask for a wider dtype")
 
 
 def _refuse_wrapped(estimate: Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.access import storage
+from ..backends.formula import Node, infer
 from ..backends.product import Epilogue
 from ..dtypes import Affine, Block, DType, Scalar
 from ..dtypes.scalar import BFLOAT16, FLOAT32, FLOAT64, SCALARS
@@ -32,6 +33,7 @@ class Typing(NamedTuple):
     written: DType  # what the kernel stores; a cast follows if the caller asked for another type
     bound: float
     may_wrap: bool  # whether even int64 might not hold a result
+    fractional: bool = True  # whether an integer dtype would truncate the results
 
 
 def is_float(dtype: DType) -> bool:
@@ -83,7 +85,8 @@ def resolve(a: Layout, b: Layout, bias: DType | None, options: Options, windowed
     _check(options)
     alpha, beta, activation, asked, _, requantize = options
     usual, scaled = natural(a.dtype, b.dtype), (alpha, beta) != (1, 1)
-    out = asked or usual
+    floats = activation is not None and is_float(infer(activation, (SCALARS["int64"],)).result)
+    out = asked or (FLOAT32 if floats and _is_whole(usual) else usual)
     exact = _sums_codes(a, len(a.axes) if windowed else 1) and _sums_codes(b, 1)
     bound = b.shape[-1] * _reach(a.dtype) * _reach(b.dtype) if exact else float("inf")
     raw = exact and _is_whole(out) and (_is_whole(usual) or out.bits >= 32)
@@ -96,6 +99,8 @@ def resolve(a: Layout, b: Layout, bias: DType | None, options: Options, windowed
             )
         if not (float(alpha).is_integer() and float(beta).is_integer()):
             raise BadValue("integer results need whole alpha and beta; or ask for a float dtype")
+        if max(abs(alpha), abs(beta)) >= 2**63:
+            raise BadValue("integer results need alpha and beta within int64; or ask for floats")
     sums: Type = I32 if bound < 2**31 else I64
     if raw:
         total = abs(alpha) * bound + (0 if bias is None else abs(beta) * _reach(bias))
@@ -103,7 +108,7 @@ def resolve(a: Layout, b: Layout, bias: DType | None, options: Options, windowed
         whole = whole if whole.is_integer and not whole.is_packed else SCALARS["int64"]
         fits = total <= whole.max and whole.min < 0 and activation is None
         epilogue = Epilogue(sums, scaled, activation, "float", not fits and whole.name != "int64")
-        return Typing(epilogue, whole, bound, total >= 2**63)
+        return Typing(epilogue, whole, bound, total >= 2**63, floats)
     double = FLOAT64 in (usual, out)
     if bound >= 2**63:
         sums = F64 if double or exact else F32
@@ -112,7 +117,20 @@ def resolve(a: Layout, b: Layout, bias: DType | None, options: Options, windowed
         if requantize != "float":
             raise BadType(f"requantize={requantize!r} writes 8 bits or more; got {out}")
         out = FLOAT64 if sums == F64 else FLOAT32
-    return Typing(Epilogue(sums, scaled, activation, requantize, False), out, bound, False)
+    checked = isinstance(out, Affine) and (not exact or _may_make_nan(bias, options))
+    return Typing(Epilogue(sums, scaled, activation, requantize, checked), out, bound, False)
+
+
+def _may_make_nan(bias: DType | None, options: Options) -> bool:
+    """Whether the epilogue could, from integer sums."""
+    activation = options.activation
+    steps = () if activation is None else (n for n in activation.nodes if isinstance(n, Node))
+    return (
+        bias is not None
+        and (is_float(bias) or isinstance(bias, Block))
+        or not np.isfinite([float(options.alpha), float(options.beta)]).all()
+        or any(step.operation not in ("relu", "clip", "maximum", "minimum") for step in steps)
+    )
 
 
 def _check_requantization(integers: bool, scaled: bool, bound: float) -> None:

@@ -142,6 +142,14 @@ def codes(tensor: Tensor) -> np.ndarray:
     return host.codes(*on_host(tensor))
 
 
+def check_blocks(tensor: Tensor) -> None:
+    if tensor.layout.has_transposed_blocks:
+        raise BadValue(
+            f"the blocks of this {tensor.dtype} tensor do not run along its last axis: transpose "
+            "it back, or decode it with .astype('float32')"
+        )
+
+
 def block_rows(tensor: Tensor) -> np.ndarray:
     """A block tensor's bytes in place, with the last axis counting bytes."""
     place, raw = on_host(tensor)
@@ -149,11 +157,7 @@ def block_rows(tensor: Tensor) -> np.ndarray:
     shape = (*place.shape[:-1], last.size * dtype.block_bytes // dtype.block_size)
     if place.size == 0:
         return np.empty(shape, U8)
-    if last.stride != 1 or last.size % dtype.block_size:
-        raise BadValue(
-            f"the blocks of this {dtype} tensor do not run along its last axis: transpose it back, "
-            "or decode it with .astype('float32')"
-        )
+    check_blocks(tensor)
     strides = [axis.stride // dtype.block_size * dtype.block_bytes for axis in outer]
     return np.ndarray(shape, U8, raw, dtype.row_size(place.offset), (*strides, 1))
 
@@ -218,6 +222,7 @@ def _as_bytes(data: Any, dtype: DType, shape: Shape) -> np.ndarray:
 
 def copied(tensor: Tensor, device: str) -> Tensor:
     """A row-major copy of the same codes, which owns its storage."""
+    check_blocks(tensor)
     dtype, device = tensor.dtype, backends.resolve(device)
     place = contiguous(dtype, tensor.shape, device)
     if tensor.layout is place and device in HOST and place.size % dtype.block_size == 0:
@@ -233,6 +238,6 @@ def _restore(dtype: DType, raw: np.ndarray, shape: Shape, order: Shape, device: 
 
 def pickled(tensor: Tensor) -> tuple[Any, ...]:
     """How `pickle` and `copy` rebuild a tensor, with its axes in the same memory order."""
-    order = tensor.layout.order
+    order = tuple(sorted(tensor.layout.order, key=lambda axis: tensor.shape[axis] != 1))
     plain, back = tensor.transpose(order), tuple(np.argsort(order).tolist())
     return _restore, (plain.dtype, stored(plain), plain.shape, back, tensor.device)

@@ -12,7 +12,7 @@ from ..dtypes import Affine, Block, DType
 from ..errors import BadIndex, BadValue
 from ..layout import Shape, check_rows, row_major, strided
 from ..tensor import Tensor
-from .storage import as_shape, block_rows, codes, copied, frombuffer, scale_buffers
+from .storage import as_shape, block_rows, check_blocks, codes, copied, frombuffer, scale_buffers
 
 
 def _view(tensor: Tensor, dtype: DType, shape: Shape, strides: Shape, offset: int) -> Tensor:
@@ -56,6 +56,8 @@ def reshape(tensor: Tensor, *shape: Any) -> Tensor:
         raise BadValue(f"cannot reshape {tensor.shape} to {shape[0] if len(shape) == 1 else shape}")
     dtype = tensor.dtype
     if isinstance(dtype, Block):
+        if not tensor.layout.is_contiguous:
+            check_blocks(tensor)
         check_rows(dtype, new)
     if isinstance(dtype, Affine) and dtype.axis is not None:
         dtype = _reshaped_scales(dtype, tensor.shape, new)

@@ -76,9 +76,8 @@ class _Plan(plans.Plan):
             results = self._finish(self._sums(held), held)
             scalar = storage(out.dtype)
             if self.product.epilogue.checked:
-                named["overflow"].view(I32)[0] = (
-                    (results < scalar.min) | (results > scalar.max)
-                ).any()
+                fits = (results >= scalar.min) & (results <= scalar.max)
+                named["overflow"].view(I32)[0] = not fits.all()
             view(out, named["out"], scalar.numpy)[...] = results
 
     def _terms(self, place: Layout, buffers: Sequence[np.ndarray]) -> np.ndarray:

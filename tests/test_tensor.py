@@ -178,6 +178,13 @@ def test_views_with_new_axes_pickle():
     ).scale.flags.writeable
 
 
+def test_rows_of_packed_codes():
+    codes = np.arange(24, dtype="i1").reshape(4, 6) % 16 - 8
+    tensor = tk.asarray(codes, "int4")
+    for pick in (lambda a: a[[3, 0]]), (lambda a: a[1:][[2]]), (lambda a: a[:, 1:4][[1, 2]]):
+        np.testing.assert_array_equal(pick(tensor).codes(), pick(codes))
+
+
 def test_a_list_reaches_uint64_exactly():
     assert tk.asarray([2**63 + 1, 1], "uint64").tolist() == [2**63 + 1, 1]
 

@@ -111,8 +111,10 @@ class EagerBuilder(Builder):
         return self._apply(lambda array: array.astype("f2").view(U16), value)
 
     def advance(self, pointer: Pointer, index: Value) -> Pointer:
-        memory, offsets = pointer.ref
-        return replace(pointer, ref=(memory, offsets + index.ref * pointer.type.itemsize))
+        (memory, offsets), steps = pointer.ref, index.ref
+        if offsets.ndim > steps.ndim and (steps == steps[0]).all():
+            steps = steps[:1]  # so that a column of blocks reads each scale once
+        return replace(pointer, ref=(memory, offsets + steps * pointer.type.itemsize))
 
     def _select(self, pointer: Pointer, count: Value | None) -> tuple[np.ndarray, Any, Any]:
         """An element at every byte offset, the items' offsets, and which items may go there."""

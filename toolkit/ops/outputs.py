@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -115,13 +116,8 @@ def _merged(source: Tensor, out: Tensor) -> tuple[Any, Layout]:
         start = scalar.row_size(place.offset)
         return source.buffers[0], strided(_BYTE, (place.nbytes,), (1,), start, device)
     memory = backends.module(device, "memory")
-    count = place.offset + sum(max((axis.size - 1) * axis.stride, 0) for axis in place.axes) + 1
-    bits = np.unpackbits(
-        memory.download(device, out.buffers[0], 0, scalar.row_size(count)), bitorder="little"
-    )
-    positions = host.view(place, np.arange(count), np.dtype(np.intp)) * scalar.bits
-    new = codes(source)
-    for bit in range(scalar.bits):
-        bits[positions + bit] = new >> bit & 1
-    merged = np.packbits(bits, bitorder="little")
-    return memory.upload(device, merged), contiguous(_BYTE, merged.shape, device)
+    start, stop, offset = place.reach
+    old = host.unpack(scalar, memory.download(device, out.buffers[0], start, stop))
+    host.view(replace(place, offset=offset), old, scalar.code)[...] = codes(source)
+    merged = host.pack(scalar, old)[: stop - start]
+    return memory.upload(device, merged), strided(_BYTE, merged.shape, (1,), start, device)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.short_fits import MOST_VALUES
 from ..dtypes import Affine, Block, DType, Scalar, affine
 from ..dtypes import dtype as as_dtype
 from ..errors import BadValue
@@ -15,7 +16,7 @@ from ..kernel import F32
 from ..tensor import Tensor
 from .calibration import Hessian, as_hessian, calibrated
 from .encoding import encode, refusal, spread
-from .scales import Statistics
+from .scales import PlainStatistics, Statistics
 from .storage import borrow
 
 _CHUNK = 1 << 20
@@ -126,7 +127,8 @@ def fit(
     """An affine type with its scales. Any other type, once the values are known to suit it."""
     unfitted = dtype if isinstance(dtype, Affine) and dtype.scale is None else None
     stretched = None if weights is None else spread(weights, tensor)
-    statistics = Statistics(unfitted or _WHOLE, tensor, stretched)
+    kind = PlainStatistics if tensor.device == "reference" else Statistics
+    statistics = kind(unfitted or _WHOLE, tensor, stretched)
     low, high = statistics.measure("bounds")
     limit = dtype.max if isinstance(dtype, Scalar) else float(np.finfo(F32).max)
     suspect = not (np.maximum(-low, high) <= limit).all()
@@ -135,7 +137,7 @@ def fit(
     if unfitted is None:
         return dtype
     searches = effort == 2 or weights is not None
-    many_passes = (searches or percentile is not None) and tensor.size and not statistics.is_short
+    many_passes = (searches or percentile is not None) and statistics.count > MOST_VALUES
     if many_passes and _lies_across(tensor, unfitted):
         return _fit_in_pieces(tensor, unfitted, effort, weights, percentile)
     if percentile is not None and tensor.size:

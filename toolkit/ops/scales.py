@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -77,16 +78,14 @@ def _planned(work: Work, name: str, dtype: Affine, values: Layout) -> plans.Plan
 class Statistics:
     """Measures the values under each of a type's scales. Results have an entry for each."""
 
+    _MOST_VALUES = MOST_VALUES
+
     def __init__(self, dtype: Affine, values: Tensor, weights: Tensor | None = None) -> None:
         self.dtype, self._inputs = dtype, [values] if weights is None else [values, weights]
         self.shape = dtype.scale_shape(values.shape)
         self.scales = math.prod(self.shape)
         self.count = values.size // max(self.scales, 1)
-
-    @property
-    def is_short(self) -> bool:
-        """Whether a search takes one pass, and not one for each of its trials."""
-        return 0 < self.count <= MOST_VALUES
+        self.in_one_pass = 0 < self.count <= self._MOST_VALUES  # or else a pass for each trial
 
     def _launch(self, plan: plans.Plan, pairs: int, a: Any, b: Any) -> np.ndarray:
         device, nbytes = self._inputs[0].device, 8 * pairs
@@ -127,7 +126,7 @@ class Statistics:
 
     def _ranked(self, ranks: np.ndarray) -> np.ndarray:
         """The values of two ranks, found a bit at a time, so that no sorted copy is needed."""
-        if self.is_short:
+        if self.in_one_pass:
             return self._search("ranks", *ranks)
 
         def floats(keys: np.ndarray) -> np.ndarray:
@@ -156,7 +155,7 @@ class Statistics:
 
     def least_error(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The scales and zero points of the best of the `trials`."""
-        if self.is_short:
+        if self.in_one_pass:
             return self.spanning(*self._search("ends", low, high))
         best = centre = np.array([low, high])
         least = np.full(self.scales, math.inf)
@@ -168,3 +167,37 @@ class Statistics:
             error = (weighted + 1e-9 * plain) * scale.astype(F64) ** 2
             best, least = np.where(error < least, ends, best), np.minimum(least, error)
         return self.spanning(*best)
+
+
+class PlainStatistics(Statistics):
+    """The same in plain numpy, for the reference device."""
+
+    _MOST_VALUES = 0
+
+    @functools.cached_property
+    def _rows(self) -> list[np.ndarray]:
+        """The values and any weights, with a row for each scale."""
+        with np.errstate(over="ignore"):
+            arrays = [each.numpy().astype(F32, copy=False) for each in self._inputs]
+        if self.dtype.axis is not None:
+            axis, group = self.dtype.axis % arrays[0].ndim, self.dtype.group
+            split = (*self.shape[: axis + 1], group or 1, *self.shape[axis + 1 :])
+            arrays = [
+                np.moveaxis(a.reshape(split), axis + 1, -1) if group else np.moveaxis(a, axis, 0)
+                for a in arrays
+            ]
+        return [array.reshape(self.scales, self.count) for array in arrays]
+
+    def measure(self, statistic: str, a: Any = 0, b: Any = 0) -> np.ndarray:
+        if self.count == 0:
+            return np.zeros((2, self.scales))
+        (x, *weights), codes = self._rows, self.dtype.storage
+        if statistic == "bounds":
+            return np.array([x.min(1), x.max(1)], F64)
+        level, zero = x / a[:, None], b[:, None].astype(F32)
+        square = (level - np.clip(np.rint(level), codes.min - zero, codes.max - zero)) ** 2
+        return np.array([each.sum(1) for each in (math.prod(weights, start=square), square)], F64)
+
+    def _ranked(self, ranks: np.ndarray) -> np.ndarray:
+        x = abs(self._rows[0]) if self.dtype.symmetric else self._rows[0]
+        return np.sort(x)[:, ranks.ravel().astype(int)].T.astype(F64)

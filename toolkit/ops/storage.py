@@ -166,7 +166,10 @@ def stored(tensor: Tensor) -> np.ndarray:
     """The bytes of `tobytes` as a flat array, without a copy where they lie in order."""
     if isinstance(tensor.dtype, Block):
         return np.ascontiguousarray(block_rows(tensor)).reshape(-1)
-    return host.pack(storage(tensor.dtype), codes(tensor))
+    place, raw = on_host(tensor)
+    if place.is_contiguous and place.offset == place.size % place.dtype.block_size == 0:
+        return raw
+    return host.pack(storage(tensor.dtype), host.codes(place, raw))
 
 
 @needs_room

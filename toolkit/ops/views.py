@@ -12,7 +12,16 @@ from ..dtypes import Affine, Block, DType
 from ..errors import BadIndex, BadValue
 from ..layout import Shape, check_rows, row_major, strided
 from ..tensor import Tensor
-from .storage import as_shape, block_rows, check_blocks, codes, copied, frombuffer, scale_buffers
+from .storage import (
+    as_shape,
+    block_rows,
+    check_blocks,
+    codes,
+    copied,
+    frombuffer,
+    scale_buffers,
+    stored,
+)
 
 
 def _view(tensor: Tensor, dtype: DType, shape: Shape, strides: Shape, offset: int) -> Tensor:
@@ -134,23 +143,35 @@ def index(tensor: Tensor, key: Any) -> Tensor:
     return _view(tensor, dtype, tuple(shape), tuple(strides), offset)
 
 
+def _as_slice(pick: range | int) -> slice | int:
+    if isinstance(pick, int):
+        return pick
+    return slice(pick.start, pick.stop if pick.stop >= 0 else None, pick.step) if pick else slice(0)
+
+
 def _sliced_scales(dtype: Affine, picks: list[range | int | None], rank: int) -> Affine:
     assert dtype.axis is not None
     at = [i for i, pick in enumerate(picks) if pick is not None][dtype.axis]
     pick, axis = picks[at], sum(not isinstance(pick, int) for pick in picks[:at])
     assert pick is not None
     group, arrays = dtype.group or 1, [dtype.scale, dtype.zero_point]
-    positions: Any = np.array(pick, np.intp) // group
-    if isinstance(pick, range) and pick.step == 1 and pick.start % group == len(pick) % group == 0:
-        positions = positions[::group]
-    else:
-        group = 1  # the slice cuts through groups, so each value keeps a scale of its own
+    positions: Any
+    if isinstance(pick, int):
+        positions, group = pick // group, 1
+    elif pick.step == 1 and pick.start % group == len(pick) % group == 0:
+        positions = _as_slice(range(pick.start // group, (pick.start + len(pick)) // group))
+    else:  # the slice cuts through groups, so each value keeps a scale of its own
+        positions, group = np.arange(pick.start, pick.stop, pick.step) // group, 1
     if dtype.group is None:
         result = replace(dtype, axis=None if isinstance(pick, int) else axis)
         return result.with_scales(*(array[positions] for array in arrays))
-    for i, each in reversed(list(enumerate(p for p in picks if p is not None))):
-        taken = positions if i == dtype.axis % rank else np.array(each, np.intp)
-        arrays = [np.take(array, taken, i) for array in arrays]
+    key = [_as_slice(each) for each in picks if each is not None]
+    key[dtype.axis] = slice(None)
+    own = sum(isinstance(each, slice) for each in key[: dtype.axis % rank])
+    if isinstance(positions, slice):
+        arrays = [array[tuple(key)][(*[slice(None)] * own, positions)] for array in arrays]
+    else:
+        arrays = [array[tuple(key)].take(positions, own) for array in arrays]
     kept = [pick for pick in picks if not isinstance(pick, int)]
     new_axes = tuple(i for i, pick in enumerate(kept) if pick is None)
     arrays = [np.expand_dims(array, new_axes) for array in arrays]
@@ -173,6 +194,13 @@ def _rows(tensor: Tensor, key: np.ndarray) -> Tensor:
             at = rows // (dtype.group or 1) if along_rows else rows
             dtype = replace(dtype, group=1) if along_rows and dtype.group else dtype
             dtype = dtype.with_scales(dtype.scale[at], dtype.zero_point[at])
-    picked = (block_rows if isinstance(dtype, Block) else codes)(tensor)[rows]
+    place, step = tensor.layout, dtype.block_size
+    whole = place.size > 0 and place.offset % step == place.size // len(tensor) % step == 0
+    if isinstance(dtype, Block):
+        picked = block_rows(tensor)[rows]
+    elif step > 1 and whole and place.is_contiguous:  # no need to unpack the other rows
+        picked = stored(tensor).reshape(len(tensor), -1)[rows]
+    else:
+        picked = codes(tensor)[rows]
     shape = (len(rows), *tensor.shape[1:])
     return frombuffer(picked, dtype, shape, device=tensor.device)

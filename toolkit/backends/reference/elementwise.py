@@ -29,6 +29,8 @@ _ROUNDINGS: dict[str, Any] = {
 
 def _rounded_to_odd(x: np.ndarray) -> np.ndarray:
     """float32 with an odd code where it is inexact: ml_dtypes would round wider types twice."""
+    if x.dtype == F32:
+        return x
     if x.dtype.kind != "f" and x.itemsize == 8:
         shortened = x >> 12 << 12 | (x % 4096 > 0).astype(x.dtype) << 11
         x = np.where(abs(x.astype(F64)) < 2**52, x, shortened)

@@ -23,8 +23,9 @@ class _Interpreted(plans.Plan):
     def run(self, buffers: tuple[Any, ...]) -> None:
         work = self.work
         arguments = work.scalars | dict(zip(work.buffers, buffers, strict=True))
-        for start in range(0, work.items, _CHUNK):
-            k = EagerBuilder(range(start, min(start + _CHUNK, work.items)), arguments)
+        chunk = _CHUNK * (8 if work.cost <= 128 else 1)  # cheap items need little memory too
+        for start in range(0, work.items, chunk):
+            k = EagerBuilder(range(start, min(start + chunk, work.items)), arguments)
             work.write(k, k.item, 1, *work.args)
 
     def source(self) -> str:

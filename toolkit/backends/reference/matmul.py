@@ -22,14 +22,15 @@ _VALUES_AT_ONCE = 1 << 20
 
 
 def _rescale(sums: np.ndarray, ratio: np.ndarray, rounding: str) -> np.ndarray:
-    """TOSA's RESCALE with a 32-bit multiplier, in Python's unbounded integers."""
+    """TOSA's RESCALE with a 32-bit multiplier: in Python's integers, if int64 is too narrow."""
     fraction, exponent = np.frexp(ratio)
-    multiplier = (fraction.astype(F64) * 2**31).astype(I64).astype(object)
-    shift = np.maximum(31 - exponent, 1).astype(object)
+    wide = I64 if abs(sums).max() < 2**31 and exponent.min() >= -30 else object
+    multiplier = (fraction.astype(F64) * 2**31).astype(I64).astype(wide)
+    shift = np.maximum(31 - exponent, 1).astype(wide)
     half = 1 << shift - 1
     if rounding == "double":
-        half = half + np.where(shift > 31, np.where(sums < 0, -(2**30), 2**30), 0).astype(object)
-    return np.clip(sums.astype(object) * multiplier + half >> shift, -(2**40), 2**40).astype(I64)
+        half = half + np.where(shift > 31, np.where(sums < 0, -(2**30), 2**30), 0).astype(wide)
+    return np.clip(sums.astype(wide) * multiplier + half >> shift, -(2**40), 2**40).astype(I64)
 
 
 def _convolve(x: np.ndarray, w: np.ndarray, window: Window) -> np.ndarray:
@@ -73,7 +74,8 @@ class _Plan(plans.Plan):
         }
         out = self.product.out
         with np.errstate(all="ignore"):
-            results = self._finish(self._sums(held), held)
+            sums = self._sums(held)
+            results = self._finish(sums.astype(I64) if self.exact else sums, held)
             scalar = storage(out.dtype)
             if self.product.epilogue.checked:
                 fits = (results >= scalar.min) & (results <= scalar.max)
@@ -83,7 +85,8 @@ class _Plan(plans.Plan):
     def _terms(self, place: Layout, buffers: Sequence[np.ndarray]) -> np.ndarray:
         if not self.exact:
             return values(place, buffers).astype(F64)
-        terms = codes(place, buffers[0]).astype(I64)
+        # numpy multiplies integer matrices slowly, and float64 sums smaller ones exactly
+        terms = codes(place, buffers[0]).astype(F64 if self.product.bound < 2**53 else I64)
         return terms - per_element(place, buffers[2], I32) if len(buffers) > 1 else terms
 
     def _sums(self, held: dict[str, Any]) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ...layout import Layout
 from ..access import storage
 from ..host import needs_room
 
-_CHUNK = 1 << 15  # keeps the temporaries in cache
+_CHUNK = 1 << 16  # keeps the temporaries in cache
 
 
 def view(layout: Layout, data: np.ndarray, type: Type) -> np.ndarray:
@@ -29,14 +30,19 @@ def view(layout: Layout, data: np.ndarray, type: Type) -> np.ndarray:
 def _each(
     layout: Layout, data: np.ndarray, type: Type, read: Callable[[Pointer, Value], Value]
 ) -> np.ndarray:
-    result = np.empty(layout.size, type)
-    for start in range(0, layout.size, _CHUNK):
-        k = EagerBuilder(range(start, min(start + _CHUNK, layout.size)), {"data": data})
-        index, rest = k.to_index(layout.offset), k.item
-        for axis in reversed(layout.axes):
-            index, rest = index + rest % axis.size * axis.stride, rest // axis.size
-        result[start : start + _CHUNK] = read(k.buffer("data", U8), index).ref
-    return result.reshape(layout.shape)
+    """`read` for every element of a block format. It gets a column of blocks, a row of indices."""
+    if layout.size == 0:
+        return np.empty(layout.shape, type)
+    size, axes = layout.dtype.block_size, layout.axes
+    along = next(i for i, axis in enumerate(axes) if axis.stride == 1 and axis.size % size == 0)
+    steps = [np.arange(a.size) * a.stride for i, a in enumerate(axes) if i != along]
+    firsts = sum(np.ix_(*steps, np.arange(0, axes[along].size, size)), layout.offset)
+    starts = firsts.reshape(-1, 1) // size * layout.dtype.block_bytes
+    k, result = EagerBuilder(range(size), {"data": data}), np.empty((len(starts), size), type)
+    for at in range(0, len(starts), _CHUNK // size):
+        rows = slice(at, at + _CHUNK // size)
+        result[rows] = read(k.buffer("data", U8) + k.literal(starts[rows]), k.item).ref
+    return np.moveaxis(result.reshape(*firsts.shape[:-1], -1), -1, along)
 
 
 def codes(layout: Layout, data: np.ndarray) -> np.ndarray:
@@ -47,7 +53,9 @@ def codes(layout: Layout, data: np.ndarray) -> np.ndarray:
         return unsigned.view("i1") if getattr(dtype.code.levels, "signed", False) else unsigned
     scalar = storage(dtype)
     if scalar.is_packed:
-        return _each(layout, data, scalar.code, scalar.load)
+        start, stop, offset = layout.reach
+        data = unpack(scalar, data.reshape(-1).view(U8)[start:stop])
+        layout = replace(layout, offset=offset)
     return view(layout, data, scalar.code)
 
 
@@ -76,9 +84,43 @@ def pack(scalar: Scalar, codes: np.ndarray) -> np.ndarray:
     flat = np.ascontiguousarray(codes, scalar.code).reshape(-1).view(U8)
     if not scalar.is_packed:
         return flat
-    packed = np.empty(scalar.row_size(flat.size), U8)
-    for start in range(0, flat.size, _CHUNK):
-        bits = np.unpackbits(flat[start : start + _CHUNK, None], 1, scalar.bits, "little")
-        chunk = np.packbits(bits, bitorder="little")
-        packed[scalar.row_size(start) :][: chunk.size] = chunk
-    return packed
+    packed = np.empty((-(-flat.size // scalar.block_size), scalar.block_bytes), U8)
+    for at in range(0, len(packed), _CHUNK):
+        words = _words(flat, at, scalar.block_size, scalar.block_size)
+        joined = sum(
+            (words >> 8 * i & 2**scalar.bits - 1) << scalar.bits * i
+            for i in range(scalar.block_size)
+        )
+        for byte in range(scalar.block_bytes):
+            packed[at : at + _CHUNK, byte] = joined >> 8 * byte
+    return packed.reshape(-1)[: scalar.row_size(flat.size)]
+
+
+@needs_room
+def unpack(scalar: Scalar, packed: np.ndarray) -> np.ndarray:
+    """The codes in the bytes of a packed type, up to a whole block."""
+    result = np.empty(-(-packed.size // scalar.block_bytes), f"<u{scalar.block_size}")
+    for at in range(0, len(result), _CHUNK):
+        words = _words(packed, at, scalar.block_bytes, scalar.block_size)
+        result[at : at + _CHUNK] = sum(
+            (words >> scalar.bits * i & 2**scalar.bits - 1) << 8 * i
+            for i in range(scalar.block_size)
+        )
+    codes = result.view(scalar.code)
+    if scalar.kind == "i":
+        codes ^= 8
+        codes -= 8
+    return codes
+
+
+def _words(data: np.ndarray, first: int, size: int, width: int) -> np.ndarray:
+    """A chunk of the runs of `size` bytes, each as an integer of `width` bytes."""
+    part = data[first * size : (first + _CHUNK) * size]
+    if part.size % size:
+        part = np.append(part, np.zeros(-part.size % size, U8))
+    if size in (1, width):
+        return part.view(f"<u{size}").astype(f"<u{width}", copy=False)
+    words = part[::size].astype(f"<u{width}")
+    for byte in range(1, size):
+        words |= part[byte::size].astype(words.dtype) << 8 * byte
+    return words

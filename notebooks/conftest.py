@@ -24,4 +24,10 @@ def pytest_runtest_setup(item):
     if notebook.kernel is None:  # it starts next
         os.environ["TOOLKIT_HOME"] = tempfile.mkdtemp(dir=item.config.home_for_notebooks)
         notebook.skip_compare += ("text/html",)  # it repeats the text, in markup that varies
-    item.compare_outputs = lambda new, stored: compare(lasting(new), lasting(stored))
+
+    def compare_lasting(new, stored):
+        if item.cell.source.endswith(";"):  # under nbval, IPython shows the value all the same
+            new = [output for output in new if output["output_type"] != "execute_result"]
+        return compare(lasting(new), lasting(stored))
+
+    item.compare_outputs = compare_lasting

@@ -115,6 +115,12 @@ def test_a_changed_operand_gives_the_new_product():
     assert (tk.matmul(x, owned).numpy() == 120).all()
 
 
+def test_a_long_vector_keeps_no_padded_copy():
+    v = tk.asarray(np.full(2**22, 3, "i1"))
+    assert tk.matmul(v, v, dtype="int64").item() == 9 * 2**22
+    assert sum(copy.nbytes for copy in v.packed.values()) <= 2**25
+
+
 def test_views_of_one_weight_keep_their_own_packed_copies(rng):
     x, w = rng.standard_normal((3, 32), "f4"), operand(rng, "float32", (64, 32))
     for view in (w[:32], w[32:], w[:32].T, w[::2], w[:32]):

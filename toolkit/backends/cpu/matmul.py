@@ -21,6 +21,7 @@ from .rows import ROW_HEADER, row_parameters
 from .workspace import odd_lines, round_up
 
 _PACKED_COPIES = 3  # a weight's storage, times this, bounds what it keeps packed
+_MOST_GROWTH = 8  # and this bounds one large copy
 _SPECIAL = {"direct": direct, "winograd": winograd}  # families with a driver of their own
 _IGNORED = np.zeros(1, U8)
 
@@ -76,16 +77,27 @@ class _Gemm(plans.Plan):
     def _exact(self) -> plans.Plan:
         return _Gemm(self.product, {"family": "float32"})
 
+    @property
+    def _panels(self) -> int:
+        return self._scalars["batch_panels"] * self.product.sizes[3] or self._scalars["panels"]
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Not if the copy would be a decoded block format, or be large and mostly padding."""
+        b, nbytes = self.product.b, self._panels * self._scalars["packed_stride"]
+        if b.dtype.block_size > 4 and not isinstance(self.scheme.stored, CodePanel):
+            return False
+        return nbytes <= max(_MOST_GROWTH * b.nbytes, 1 << 24)
+
     def _pack(self, buffers: tuple[Any, ...], kept: dict[Any, np.ndarray]) -> np.ndarray:
         """The weight's panels, then a byte that is set if the weight has bfloat16 subnormals."""
         shapeless, scalars = self.product.shapeless, self._scalars
         only_b = shapeless._replace(a=shapeless.b, out=shapeless.b, bias=None, spatial=0)
         only_b = only_b._replace(epilogue=shapeless.epilogue._replace(activation=None))
         code = runtime.kernel(pack_weights, only_b, self.scheme.stored)
-        panels = scalars["batch_panels"] * self.product.sizes[3] or scalars["panels"]
-        packed = allocate("cpu", panels * scalars["packed_stride"] + 1)
+        packed = allocate("cpu", self._panels * scalars["packed_stride"] + 1)
         packed[-1] = 0
-        job = runtime.Job(code, self._names, scalars, panels, self.config["threads"])
+        job = runtime.Job(code, self._names, scalars, self._panels, self.config["threads"])
         job.start((*buffers, packed, packed, packed[-1:]))
         own = buffers[self._names.index("b")].nbytes
         keep(kept, self._key, packed, max(_PACKED_COPIES * own, 1 << 20))
@@ -115,8 +127,8 @@ def plan(product: Product, config: plans.Config) -> plans.Plan:
             found: plans.Plan = kind.Plan(product, config)
             break
     else:
-        found = _Gemm(product, config)
-        if product.b.dtype.block_size > 4 and not isinstance(found.scheme.stored, CodePanel):
-            found = _Gemm(replace(product, keeps=False), config)  # a kept copy would be decoded
+        found = first = _Gemm(product, config)
+        if product.keeps and not first.is_worth_keeping:
+            found = _Gemm(replace(product, keeps=False), config)
     found.space = {"family": [*schemes.families(product, isa), *special]} | found.space
     return found

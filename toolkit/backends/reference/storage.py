@@ -36,7 +36,7 @@ def _each(
     size, axes = layout.dtype.block_size, layout.axes
     along = next(i for i, axis in enumerate(axes) if axis.stride == 1 and axis.size % size == 0)
     steps = [np.arange(a.size) * a.stride for i, a in enumerate(axes) if i != along]
-    firsts = sum(np.ix_(*steps, np.arange(0, axes[along].size, size)), layout.offset)
+    firsts = np.asarray(sum(np.ix_(*steps, np.arange(0, axes[along].size, size)), layout.offset))
     starts = firsts.reshape(-1, 1) // size * layout.dtype.block_bytes
     k, result = EagerBuilder(range(size), {"data": data}), np.empty((len(starts), size), type)
     for at in range(0, len(starts), _CHUNK // size):

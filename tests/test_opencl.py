@@ -11,7 +11,7 @@ from test_convolution import by_definition
 
 import toolkit as tk
 from toolkit import backends, plans
-from toolkit.backends.opencl import memory, runtime, sides, tensor_cores
+from toolkit.backends.opencl import memory, runtime, sides
 from toolkit.dtypes import Block
 from toolkit.errors import BadConfig
 
@@ -43,16 +43,6 @@ def gpu(on, monkeypatch):
         monkeypatch.setattr(on, name, value)
 
 
-@pytest.fixture
-def tensor(on, gpu, monkeypatch):
-    if not on.has_tensor_cores:
-        monkeypatch.setattr(on, "has_tensor_cores", True)
-        for name in ("copy", "load", "multiply"):
-            monkeypatch.setattr(tensor_cores, name, getattr(opencl_doubles, name))
-        monkeypatch.setattr(tensor_cores, "close_copies", lambda *_: None)
-        monkeypatch.setattr(tensor_cores, "await_copies", lambda *_: None)
-
-
 def side(rng, dtype, shape, along_k=True):
     """An operand `[..., rows, K]` on the device, with K in memory order or across it."""
     turned = not along_k and not isinstance(tk.dtype(dtype), Block)
@@ -69,14 +59,13 @@ def swap(x):
     return x.transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-def check(a, b, config=None, precision="highest"):
+def check(a, b, config=None):
     """Multiply, compare with numpy, and return the plan."""
     exact = all("int" in str(x.dtype) for x in (a, b))
-    options = {"dtype": "int32" if exact else "float32", "precision": precision}
     with plans.recording() as launched:
-        got = tk.matmul(a, swap(b), config=config, **options)
+        got = tk.matmul(a, swap(b), config=config, dtype="int32" if exact else "float32")
     want = wide(a) @ wide(swap(b))
-    assert error(got, want) <= (0 if exact else BOUNDS[precision]), launched[0].config
+    assert error(got, want) <= (0 if exact else BOUNDS["highest"]), launched[0].config
     return launched[0]
 
 
@@ -95,12 +84,12 @@ def explore(rng, call, strategy):
 
 
 def explore_products(rng, types, strategy):
-    a_type, b_type, *precision = types.split()
+    a_type, b_type = types.split()
     k = 512 if isinstance(tk.dtype(b_type), Block) else rng.choice([131, 200, 208])
     m = 3 if strategy == "vector" else rng.choice([67, 136])
     a = side(rng, a_type, (m, k), rng.random() < 0.7)
     b = side(rng, b_type, (rng.choice([75, 152]), k), rng.random() < 0.6)
-    explore(rng, lambda config: check(a, b, config, *precision), strategy)
+    explore(rng, lambda config: check(a, b, config), strategy)
 
 
 TYPES = ["float32 float32", "float16 float16", "uint8 int8", "float32 q4_0", "bfloat16 q6_k"]
@@ -116,45 +105,6 @@ def test_a_sample_of_the_space(strategy, types, rng, request):
     if PAIRS.index((strategy, types)) % 2:
         request.getfixturevalue("gpu")
     explore_products(rng, types, strategy)
-
-
-TENSOR_TYPES = [
-    "float16 float16", "bfloat16 bfloat16", "int8 int8", "uint8 int8", "float8_e4m3fn float16",
-    "float32 float32 high", "float32 q4_k high", "float32 float32 fast", "float16 iq4_nl fast",
-]  # fmt: skip
-
-
-@pytest.mark.parametrize("types", TENSOR_TYPES)
-def test_a_sample_of_the_space_of_real_tensor_cores(types, on, rng):
-    if not on.has_tensor_cores:
-        pytest.skip("no tensor cores")
-    explore_products(rng, types, "tensor")
-
-
-@pytest.mark.oclgrind
-@pytest.mark.parametrize(
-    ("types", "config"),
-    [
-        ("float16 float16 highest", {"k0": 32, "stages": 3, "reshape_rhs": 1}),
-        ("int8 int8 highest", {"k0": 64, "split_k": 2, "lws_y": 16}),
-        ("float32 float32 high", {"k0": 16, "lws_x": 8}),
-    ],
-)
-def test_tensor_cores(types, config, tensor, rng):
-    a_type, b_type, precision = types.split()
-    a, b = side(rng, a_type, (19, 72)), side(rng, b_type, (35, 72))
-    tile = {"strategy": "tensor", "m0": 2, "n0": 8, "lws_x": 4, "lws_y": 8}
-    check(a, b, tile | config, precision)
-
-
-def test_split_floats_keep_infinities_and_their_range(tensor):
-    a = tk.asarray(np.array([[np.inf], [-np.inf], [3.4e38], [np.nan], [0]], "f4"), device="opencl")
-    b = np.array([[np.inf, 1, -0.3, 0]], "f4")
-    config = {"strategy": "tensor", "m0": 2, "n0": 8, "k0": 16, "lws_x": 4, "lws_y": 8}
-    with np.errstate(invalid="ignore"):
-        want = a.numpy() * b
-    got = tk.matmul(a, b, precision="high", config=config).numpy()
-    np.testing.assert_allclose(got, want, rtol=BOUNDS["high"])
 
 
 SMALL = {"m0": 2, "n0": 4, "k0": 4, "lws_x": 2, "lws_y": 2}
@@ -191,10 +141,8 @@ def test_a_vector_by_block_weights(weight, gpu, rng):
     assert check(side(rng, "float32", (1, w.shape[1])), w[2:]).config["reshape_rhs"]
 
 
-@pytest.mark.parametrize("strategy", ["local", "tensor"] + PORTABLE[:3] * (SAMPLES > 1))
-def test_windows(strategy, on, gpu, rng):
-    if strategy == "tensor" and not on.has_tensor_cores:
-        pytest.skip("no tensor cores")
+@pytest.mark.parametrize("strategy", ["local"] + PORTABLE[:3] * (SAMPLES > 1))
+def test_windows(strategy, gpu, rng):
     geometry = {"stride": (2, 1), "padding": [(1, 2), (0, 1)], "dilation": (1, 2)}
     for channels in (24, 3)[:SAMPLES]:
         x, w = side(rng, "int8", (2, 9, 11, channels)), side(rng, "int8", (19, 3, 2, channels))
@@ -264,7 +212,6 @@ def test_grids_past_65535_groups(shape, gpu, rng):
     [
         ({"strategy": "fastest"}, "it takes native, reshaped_rhs_only"),
         ({"strategy": "native", "h0": 2}, "unknown config parameter 'h0'"),
-        ({"strategy": "tensor"}, "needs an NVIDIA GPU"),
         ({"n0": 5}, "n0=5"),
         ({"lws_x": 1024, "lws_y": 1024}, "work-group of 1024 x 1024"),
         ({"strategy": "local", "m0": 16, "k0": 64, "lws_x": 1, "lws_y": 256}, "local memory"),

@@ -23,7 +23,7 @@ LARGE = [
     (64, 4096, 14336), (1024, 3072, 768), (12544, 256, 64), (2003, 3001, 1009),
 ]  # fmt: skip
 SMALL = [(1024, 1024, 1024), (333, 1000, 777)]
-DENSE = ["float32 highest", "float32 high", "float32 fast", "float16 highest", "int8 highest"]
+DENSE = ["float32 highest", "float16 highest", "int8 highest"]
 WEIGHTS = ["float16", "q8_0", "q6_k", "q4_0", "q4_k", "iq4_nl"]
 ROUNDING = {"float16": 3e-4}  # of a result
 
@@ -35,7 +35,7 @@ def cases(is_cpu):
     # The weight is larger than any cache.
     vectors = [(weight, "highest", (1, 16384 if is_cpu else 128256, 4096)) for weight in WEIGHTS]
     batches = [(m, 2048 if is_cpu else 14336, 4096) for m in (4, 32, 512)]
-    return dense + vectors + [("q4_k", p, shape) for p in ("highest", "fast") for shape in batches]
+    return dense + vectors + [("q4_k", "highest", shape) for shape in batches]
 
 
 def seconds(call, wait):

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 
 from ...dtypes import Block, Scalar
 from ...dtypes.levels import Uniform
-from ...dtypes.scalar import FLOAT32
 from ...plans import Config
 from ..product import Product
-from . import tensor_cores
-from .matrices import in_place, is_verbatim, runs_along_k
+from .matrices import runs_along_k
 from .runtime import Device
 
 _FEW_ROWS = 8
@@ -21,13 +19,6 @@ _LOCAL_TILES = [
     (135, 8, 8, 16, 16, 8),
     (105, 4, 4, 16, 16, 16),
     (65, 2, 4, 32, 16, 8),
-]
-# The same in float16, with k0 in bytes.
-_TENSOR_TILES = [
-    (850, 8, 16, 64, 8, 16),
-    (650, 8, 8, 64, 16, 8),
-    (450, 4, 8, 64, 8, 16),
-    (200, 2, 8, 128, 8, 8),
 ]
 _STEP_NANOSECONDS = 400  # a step waits for memory at least this long
 
@@ -49,7 +40,7 @@ def _is_plain(product: Product) -> bool:
     return isinstance(dtype, Scalar) and dtype.word == product.epilogue.sums and not product.window
 
 
-def strategy(product: Product, on: Device, available: list[str]) -> str:
+def strategy(product: Product, on: Device) -> str:
     m = product.sizes[0]
     if on.is_cpu:
         if m <= (2 if product.b.dtype.block_size == 1 else 32 if _is_unrolled(product) else 8):
@@ -57,9 +48,7 @@ def strategy(product: Product, on: Device, available: list[str]) -> str:
         return "reshaped_rhs_only" if _is_plain(product) else "reshaped"
     if m <= _FEW_ROWS:
         return "vector"
-    if not on.has_local_memory:
-        return "reshaped_rhs_only"
-    return "tensor" if "tensor" in available else "local"
+    return "local" if on.has_local_memory else "reshaped_rhs_only"
 
 
 def _tile(m0: int, n0: int, k0: int, lws_x: int, lws_y: int, **others: int) -> Config:
@@ -124,36 +113,20 @@ def _nanoseconds(product: Product, on: Device, tile: Config, rate: float) -> flo
     return steps * max(waves * rows * columns * tile["k0"] / rate, _STEP_NANOSECONDS) + adding
 
 
-def _reshapes(product: Product, side: str, held: Scalar, tensor: bool) -> int:
-    """Whether a pass of its own costs less than staging the side as it lies."""
-    place, (m, n, *_) = product.layouts[side], product.sizes
-    reused = (n if side == "a" else m) > 256
-    if not tensor:
-        return int(reused and isinstance(place.dtype, Block))
-    width = 16 // held.word.itemsize
-    reading = in_place(product, side, held, 1, width, width)
-    straight = reading.along_k and reading.aligned and reading.width == width
-    if straight and is_verbatim(place.dtype, held, product.epilogue.sums):
-        return 0
-    decoded = product.epilogue.sums.kind == "f" and not isinstance(place.dtype, Scalar)
-    return int(reused or (side == "b" and not decoded))
-
-
-def _gpu_staged(product: Product, on: Device, held: tuple[Scalar, Scalar] | None) -> list[Config]:
-    a, b = held or (FLOAT32, FLOAT32)
-    flags = {"reshape_lhs": _reshapes(product, "a", a, bool(held))}
-    flags["reshape_rhs"] = _reshapes(product, "b", b, bool(held))
+def _gpu_staged(product: Product, on: Device) -> list[Config]:
+    """Blocks that many work-groups would decode get a pass of their own."""
+    m, n, *_ = product.sizes
+    sides = {"reshape_lhs": (product.a, n), "reshape_rhs": (product.b, m)}
+    flags = {
+        name: int(isinstance(x.dtype, Block) and uses > 256) for name, (x, uses) in sides.items()
+    }
     timed = []
-    for rate, m0, n0, k0, *group in _TENSOR_TILES if held else _LOCAL_TILES:
-        stages = 2
-        if held:
-            stages = min((on.info.local_mem_size - 1) // (k0 * (m0 * group[1] + n0 * group[0])), 4)
-            k0, rate = k0 // a.word.itemsize, rate * {1: 10, 2: 5, 4: 2}[a.word.itemsize] // 5
+    for rate, *sizes in _LOCAL_TILES:
         for parts in (1, 2, 3, 4, 6, 8, 16, 32, 64):
-            tile = _tile(m0, n0, k0, *group, stages=max(stages, 2), split_k=parts, **flags)
+            tile = _tile(*sizes, split_k=parts, **flags)
             timed.append((_nanoseconds(product, on, tile, rate), tile))
     tiles = [tile for _, tile in sorted(timed, key=operator.itemgetter(0))]
-    return [tiles[0], tiles[0] | {"stages": 2}, *(tile for tile in tiles if tile["split_k"] == 1)]
+    return [tiles[0], *(tile for tile in tiles if tile["split_k"] == 1)]
 
 
 def configs(product: Product, on: Device, strategy: str) -> Iterator[Config]:
@@ -161,19 +134,16 @@ def configs(product: Product, on: Device, strategy: str) -> Iterator[Config]:
     gpu = int(not on.is_cpu)
     base = {"h0": 16 if gpu else 1, "interleave_rhs": gpu, "transpose_rhs": 0}
     base |= {"export_to_cl_image_rhs": 0, "v0": 4 if gpu else 1, "interleave_lhs": gpu}
-    base |= {"split_k": 1, "reshape_lhs": 0, "reshape_rhs": 0, "stages": 2}
-    if strategy == "tensor":
-        tiles = [*_gpu_staged(product, on, tensor_cores.factors(product)), _tile(2, 8, 64, 4, 8)]
-    elif on.is_cpu:
+    base |= {"split_k": 1, "reshape_lhs": 0, "reshape_rhs": 0}
+    if on.is_cpu:
         tiles = [_cpu_tile(product, on, strategy)]
     elif strategy == "vector":
         tiles = list(_gpu_vectors(product, on))
     elif strategy == "local":
-        tiles = _gpu_staged(product, on, None)
+        tiles = _gpu_staged(product, on)
     else:
         tiles = [_tile(4, 4, 4, 16, 4)]
     if strategy == "vector" and has_blocks_along_k(product):
         tiles.append(_tile(1, 1, product.b.dtype.block_size, 4, 4, reshape_rhs=1))
-    if strategy != "tensor":
-        tiles += [_tile(4, 4, 4, 8, 8), _tile(4, 4, 4, 1, 1)]
+    tiles += [_tile(4, 4, 4, 8, 8), _tile(4, 4, 4, 1, 1)]
     return (base | tile for tile in tiles)

@@ -8,42 +8,35 @@ from ... import plans
 from ...dtypes import Affine, Block, DType, Scalar
 from ...dtypes.scalar import FLOAT16, FLOAT32, SCALARS
 from ...errors import BadConfig
-from ...kernel import F32, I32, I64, U64, Type
+from ...kernel import F32, I64, U64, Type
 from ...kernel.opencl import LOCAL_TABLE_BYTES
 from ..access import storage
 from ..blocking import Blocking
 from ..product import Product
-from . import staged, tensor_cores
+from . import staged
 from .matrices import Reading, in_place, is_aligned, vector_width
 from .runtime import Device
 from .tile import F16, Arithmetic, Design
 
-# Rounding errors grow with a sum's length, and faster in tensor cores, which truncate.
+# Rounding errors grow with a sum's length.
 _LONGEST_SUM, _FLOAT_CHUNK = 8192, 2048
-_TENSOR_CHUNKS = {"highest": 1024, "high": 8192, "fast": 2**18}
 _STAGED_ROWS = 32
 _MOST_PRODUCTS = 4096  # vector steps unrolled in a loop; compilers take minutes over more
 _MOST_PRIVATE_BYTES = 1 << 19  # of a work-group; PoCL overflows its stack without a word
 
 
 def _arithmetic(product: Product, on: Device, config: plans.Config) -> Arithmetic:
-    sums, depth, tensor = product.epilogue.sums, product.sizes[2], config["strategy"] == "tensor"
-    factors: tuple[Scalar, ...] = tensor_cores.factors(product) or ()
+    sums, depth = product.epilogue.sums, product.sizes[2]
     if config.get("accumulator") == "float16":
         return Arithmetic(F16) if on.has_half else Arithmetic(F32, halved=True)
-    if sums == F32 and tensor:
-        chunk = _TENSOR_CHUNKS[product.precision] // (2 if tensor_cores.PAIR in factors else 1)
-        return Arithmetic(F32, chunk * (depth > chunk))
     if sums.kind == "f":
         return Arithmetic(sums, _FLOAT_CHUNK * (sums == F32 and depth > _LONGEST_SUM))
-    if tensor and FLOAT16 not in factors:
-        return Arithmetic(I32)
     # Floats multiply faster than integers, and are exact up to 2**24.
     exact = int(2**24 * max(depth, 1) // max(product.bound, depth, 1))
-    if exact < max(256, 2 * config["k0"] * (not tensor)):
+    if exact < max(256, 2 * config["k0"]):
         return Arithmetic(U64 if sums == I64 else sums)
-    chunk = min(1 << exact.bit_length() - 1, _FLOAT_CHUNK) // (2 if tensor else 1)
-    spare = 0 if config["strategy"] in ("local", "tensor") else config["k0"]  # for the tail
+    chunk = min(1 << exact.bit_length() - 1, _FLOAT_CHUNK)
+    spare = 0 if config["strategy"] == "local" else config["k0"]  # for the tail
     return Arithmetic(F32, (chunk - spare) * (depth > chunk))
 
 
@@ -125,29 +118,23 @@ def _staged(product: Product, side: str, held: Scalar, rows: int, config: plans.
 def design(product: Product, on: Device, config: plans.Config) -> Design:
     strategy, m0, n0, k0 = (config[name] for name in ("strategy", "m0", "n0", "k0"))
     group, arithmetic = (config["lws_x"], config["lws_y"]), _arithmetic(product, on, config)
-    working, tensor = _working(arithmetic), strategy == "tensor"
+    working = _working(arithmetic)
     most = 64 // max(product.epilogue.sums.itemsize, 4)
-    if strategy in ("local", "tensor"):
-        held = (tensor and tensor_cores.factors(product)) or (working, working)
-        if tensor and k0 * held[0].word.itemsize % tensor_cores.SLICE_BYTES:
-            least = tensor_cores.SLICE_BYTES // held[0].word.itemsize
-            raise BadConfig(f"config k0={k0} is invalid here; {held[0]} takes {least} or more")
-        a = _staged(product, "a", held[0], m0 * group[1], config)
-        b = _staged(product, "b", held[1], n0 * group[0], config)
+    if strategy == "local":
+        a = _staged(product, "a", working, m0 * group[1], config)
+        b = _staged(product, "b", working, n0 * group[0], config)
     else:
         a, b = _direct(product, on, config, working, most)
     lanes = most if on.is_cpu and strategy != "local" else 4
-    width = tensor_cores.COLUMN_RUN if tensor else vector_width(n0, lanes)
+    width = vector_width(n0, lanes)
     _, n, depth, _ = product.sizes
     result = Design(
         product.shapeless, arithmetic, m0, n0, k0, a, b,
         out=Reading(working, False, width, is_aligned(product.out, -1, width), n % width == 0),
-        group=group if strategy in ("local", "tensor", "vector") else None,
+        group=group if strategy in ("local", "vector") else None,
         tail=depth % k0 != 0 or depth == 0,
         cpu=on.is_cpu,
         split=config.get("split_k", 1) > 1,
-        tensor=tensor,
-        stages=config.get("stages", 2),
     )  # fmt: skip
     _check(result, on, strategy, group)
     return result
@@ -168,10 +155,10 @@ def _check(design: Design, on: Device, strategy: str, group: tuple[int, int]) ->
     itemsize = design.product.epilogue.sums.itemsize
     local, private = 0, sums * itemsize
     lanes = design.b.width if design.cpu and design.b.along_k else design.out.width
-    products = sums * design.k0 // (64 if strategy == "tensor" else lanes)
-    if strategy in ("local", "tensor"):
+    products = sums * design.k0 // lanes
+    if strategy == "local":
         shelves = staged.shelves(design)
-        local = design.stages * sum(shelf.size for shelf in shelves) * design.a.held.word.itemsize
+        local = 2 * sum(shelf.size for shelf in shelves) * design.a.held.word.itemsize
         moved = sum(shelf.rows * shelf.depth for shelf in shelves) // team
         products, private = max(products, 8 * moved), private + moved * itemsize
     elif design.cpu and design.b.along_k:

@@ -14,7 +14,7 @@ from .design import check_group, design
 from .sides import Side, cut
 from .tile import Design
 
-_KERNELS = {"vector": direct.gemv, "local": staged.gemm_staged, "tensor": staged.gemm_staged}
+_KERNELS = {"vector": direct.gemv, "local": staged.gemm_staged}
 
 
 class _Fill(NamedTuple):

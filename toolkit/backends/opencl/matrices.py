@@ -116,14 +116,6 @@ class InPlace:
         at, count = self._locate(row, column, masked)
         return self._words(at, None) if count is None else self._leading(at, count)
 
-    def address(self, row: Value, column: Value, masked: bool) -> tuple[Pointer, Value | None]:
-        """Where a verbatim vector lies, and how many of its words exist if not all do."""
-        k, (at, count) = self.k, self._locate(row, column, masked)
-        index = self.tensor.index(at)
-        if count is not None:
-            index, count = k.where(count > 0, index, 0), k.clip(count, 0, self.reading.width)
-        return self.tensor.data.view(self.reading.held.word) + index, count
-
     def _locate(self, row: Value, column: Value, masked: bool) -> tuple[list[Value], Value | None]:
         k, reading = self.k, self.reading
         count: Value | None = None
@@ -174,8 +166,6 @@ class InPlace:
 class Reshaped:
     """An operand that `reshape` has laid out in blocks, padded with zeros."""
 
-    is_verbatim = True
-
     def __init__(self, operands: Operands, side: str, reading: Reading, batch: Value) -> None:
         k, name = operands.k, f"{side}_reshaped"
         assert reading.blocking is not None and isinstance(k, OpenCLBuilder)
@@ -191,12 +181,10 @@ class Reshaped:
     def position(self, row: Value, column: Value) -> Value:
         return self.start + self.blocking.position(row - self.first_row, column, self.line_length)
 
-    def address(self, row: Value, column: Value, masked: bool) -> tuple[Pointer, None]:
-        return self.data + self.position(self.k.min(row, self.rows - 1), column), None
-
     def read(self, row: Value, column: Value, masked: bool) -> Value:
         """As `InPlace.read`, for vectors along K."""
-        return self.address(row, column, masked)[0].load(0, self.reading.width)
+        at = self.position(self.k.min(row, self.rows - 1), column)
+        return self.data.load(at, self.reading.width)
 
     def patch(self, row: Value, column: Value, masked: bool) -> Callable[[int, int], Value]:
         corner = self.position(row, column)

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ... import plans
-from ...errors import BadConfig
 from ...kernel import F32
 from ..product import Product
-from . import defaults, tensor_cores
+from . import defaults
 from .runtime import Device
 
 _FLAG, _SIZE = (0, 1), range(1, 1025)
@@ -26,50 +25,30 @@ _RHS: plans.Space = {
     "transpose_rhs": _FLAG,
     "export_to_cl_image_rhs": _FLAG,
 }
-_STAGED: plans.Space = {"split_k": _SIZE, "reshape_lhs": _FLAG, "reshape_rhs": _FLAG}
 _PARAMETERS: dict[str, plans.Space] = {
     "native": _TILE,
     "reshaped_rhs_only": _TILE | _RHS,
     "reshaped": _TILE | _RHS | {"v0": range(1, 2**20), "interleave_lhs": _FLAG},
-    "local": _TILE | _STAGED,
+    "local": _TILE | {"split_k": _SIZE, "reshape_lhs": _FLAG, "reshape_rhs": _FLAG},
     "vector": _TILE | {"k0": (*_TILE["k0"], 128, 256), "split_k": _SIZE, "reshape_rhs": _FLAG},
-    "tensor": {
-        "m0": range(2, 17, 2),
-        "n0": (8, 16, 24, 32),
-        "k0": (16, 32, 64, 128, 256),
-        "lws_x": range(4, 129, 4),
-        "lws_y": range(8, 257, 8),
-        "stages": range(2, 9),
-        **_STAGED,
-    },
 }
-
-
-def available(product: Product, on: Device) -> list[str]:
-    has_tensor = on.has_tensor_cores and tensor_cores.factors(product) is not None
-    return [name for name in _PARAMETERS if name != "tensor" or has_tensor]
 
 
 def candidates(product: Product, on: Device, chosen: plans.Config) -> Iterator[plans.Config]:
     """The user's choices, filled in with defaults that ask less and less of the device."""
-    strategies = available(product, on)
-    if chosen.get("strategy") == "tensor" and "tensor" not in strategies:
-        raise BadConfig(
-            "strategy 'tensor' needs an NVIDIA GPU of compute capability 8, and float16, bfloat16 "
-            "or 8-bit operands or a lower precision; use strategy 'local'"
-        )
+    strategies = list(_PARAMETERS)
     plans.check({"strategy": chosen.get("strategy", "native")}, {"strategy": strategies})
-    usual = defaults.strategy(product, on, strategies)
+    usual = defaults.strategy(product, on)
     halved = chosen.get("accumulator") == "float16"
     named = chosen.keys() - {"strategy", "accumulator"}
     suitable = [s for s in (usual, "local", *strategies) if named <= _PARAMETERS[s].keys()]
     if halved:  # one long sum for each result, or the device's size would decide the error
-        suitable = [s for s in suitable if s not in ("tensor", "vector")]
+        suitable = [s for s in suitable if s != "vector"]
     strategy = chosen.get("strategy", next(iter(suitable), usual))
     allowed: plans.Space = {"strategy": strategies, **_PARAMETERS[strategy]}
     base: dict[str, Any] = {"strategy": strategy}
     if product.epilogue.sums == F32:
-        allowed["accumulator"] = ("float32",) if strategy == "tensor" else ("float32", "float16")
+        allowed["accumulator"] = ("float32", "float16")
         base["accumulator"] = "float32"
     if strategy == "vector" and not defaults.has_blocks_along_k(product):
         allowed["reshape_rhs"] = (0,)
@@ -88,10 +67,7 @@ def space(product: Product, on: Device, config: plans.Config) -> plans.Space:
     """The values worth trying, for the strategy of `config`."""
     strategy = config["strategy"]
     values: plans.Space
-    if strategy == "tensor":
-        values = {"m0": (2, 4, 8), "n0": (8, 16), "k0": (16, 32, 64, 128), "stages": (2, 3, 4)}
-        values |= {"lws_x": (4, 8, 16), "lws_y": (8, 16, 32)}
-    elif strategy == "vector":
+    if strategy == "vector":
         rows = [m0 for m0 in (1, 2, 4, 8) if m0 < 2 * product.sizes[0]]
         values = {"m0": rows, "n0": (1, 2, 4, 8), "k0": (1, 4, 8, 16, 32, 64)}
         sizes = (1, 2, 8, 32) if on.is_cpu else (1, 2, 4, 8, 16, 32, 64, 128)
@@ -113,4 +89,4 @@ def space(product: Product, on: Device, config: plans.Config) -> plans.Space:
     if on.info.image_support and not on.is_cpu and product.epilogue.sums == F32:
         values["export_to_cl_image_rhs"] = _FLAG
     tried = {name: sorted({*each, config[name]}) for name, each in values.items() if name in config}
-    return {"strategy": available(product, on), **tried}
+    return {"strategy": list(_PARAMETERS), **tried}

@@ -54,8 +54,6 @@ class Design(NamedTuple):
     tail: bool  # whether `k0` might not divide K
     cpu: bool
     split: bool  # whether work-groups share out K
-    tensor: bool  # whether tensor cores multiply
-    stages: int  # steps that local memory holds at once
 
 
 class Spread(NamedTuple):

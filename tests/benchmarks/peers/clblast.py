@@ -26,10 +26,13 @@ CPU_CONFIGS = [
     (0, 16, 128, 128, 1, 32, 8, 4, 2, 1, 1, 0),
     (0, 64, 64, 32, 2, 8, 8, 8, 2, 1, 1, 1),
 ]
-# The best of a search on an H100. None stands for its kernel for small products.
+# Usual tiles for desktop GPUs, not the result of a search. None is its kernel for small products.
 GPU_CONFIGS = [
     None,
     (0, 128, 128, 16, 16, 16, 4, 4, 2, 1, 1, 1, 32, 32, 1, 1),
+    (0, 128, 64, 32, 16, 8, 4, 4, 2, 1, 1, 1, 32, 16, 1, 1),
+    (0, 64, 64, 32, 8, 8, 4, 4, 2, 1, 1, 1, 16, 16, 1, 1),
+    (1, 128, 128, 1, 16, 16, 4, 4, 1, 4, 0, 0),
 ]
 _CPU_HELPERS = {
     "Copy": {"COPY_DIMX": 8, "COPY_DIMY": 8, "COPY_VW": 8, "COPY_WPT": 4},

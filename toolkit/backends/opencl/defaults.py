@@ -13,7 +13,7 @@ from .matrices import runs_along_k
 from .runtime import Device
 
 _FEW_ROWS = 8
-# A compute unit's products a nanosecond, then m0, n0, k0, lws_x and lws_y.
+# An estimate of a compute unit's products a nanosecond, then m0, n0, k0, lws_x and lws_y.
 _LOCAL_TILES = [
     (160, 8, 8, 8, 16, 16),
     (135, 8, 8, 16, 16, 8),

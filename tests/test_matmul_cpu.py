@@ -159,6 +159,18 @@ def test_no_decoded_copy_of_a_block_weight(depth, precision):
     assert peak < 3 * w.nbytes  # float32 would take 7 times as much
 
 
+def test_a_long_integer_dot_product_is_exact_and_copies_nothing():
+    x = np.random.default_rng(0).integers(-128, 128, 3_000_001, "i1")
+    shifted = tk.frombuffer(x, tk.affine("int8", scale=1, zero_point=5), x.shape)
+    want = ((x.astype("i8") - 5) ** 2).sum()
+    assert tk.matmul(shifted, shifted, dtype="int64").item() == want
+    tracemalloc.start()
+    assert tk.matmul(shifted, shifted, dtype="int64").item() == want
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes // 10 and not shifted.packed
+
+
 def test_changing_shapes_reuse_kernels():
     rng, sources = np.random.default_rng(0), set()
     for m, n, k in rng.integers(100, 130, (200, 3)):

@@ -79,7 +79,7 @@ def _blocks(product: Product, isa: Isa, ready: bool, streams: bool, config: Conf
     kc = even_blocks(k, 4096 if streams else (1024 if "amx" in family else 2048) // element, 64)
     kc = config.get("kc", SPAN if family == "scaled_int16" else kc)
     nc = 256 if streams else min(max(cache // (min(kc, max(k, 1)) * element), 64), 512)
-    mc = min(max(_ROW_BLOCK_BYTES // max(k * element, 1), 32), 384)
+    mc = min(max(_ROW_BLOCK_BYTES // max(k * element, 1), config["mr"]), 384)
     if ready and n * k * element <= cache:  # all of `b` stays in cache, so the rows can as well
         nc, mc = min(n, 4096), min(max(cache // 8 // max(k * element, 1), config["mr"]), mc)
     threads = config["threads"]

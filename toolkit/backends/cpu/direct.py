@@ -27,7 +27,7 @@ def applies(product: Product, isa: Isa) -> bool:
     b = product.shapeless.b
     readable = b.strides[-1] == 1 or (b.strides[-2] == 1 and b.dtype.block_size == 1)
     few = product.sizes[0] <= _MOST_ROWS and not product.window
-    return few and readable and product.epilogue.sums.kind == "f"
+    return few and readable and (product.epilogue.sums.kind == "f" or product.sizes[1] < 4)
 
 
 def is_fastest(product: Product, isa: Isa) -> bool:

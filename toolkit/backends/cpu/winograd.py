@@ -120,7 +120,8 @@ class _Task:
             run = Run([*inside, channel], -1, family.run, count)
             return k.where(exists, operands.terms(operands.a, run).cast(family.element.word), 0)
 
-        for bounds, count in [((0, edge), None), ((edge, channels), channels - edge)][: 1 + ragged]:
+        whole, rest = ((k.to_index(0), edge), None), ((edge, channels), channels - edge)
+        for bounds, count in (whole, rest)[: 1 + ragged]:
             for channel in k.range(*bounds, family.run):
                 patch = [[pixel((y, x), channel, count) for x in range(4)] for y in range(4)]
                 for point, value in enumerate(_both_axes(_patch, patch)):
@@ -193,7 +194,7 @@ class Plan(plans.Plan):
             "threads": sorted({1, runtime.threads()}),
         }
         nc, rows = round_up(nc, width), round_up(min(mc, squares), mr)
-        self._scalars = product.scalars | workspace.scalars({
+        self._scalars: dict[str, Any] = product.scalars | workspace.scalars({
             "patches": (_POINTS, odd_lines(rows * row)),
             "sums": (_POINTS, odd_lines(rows * width * 4)),
         }) | {

@@ -80,15 +80,16 @@ def _multiplying(k: LLVMBuilder, family: str) -> None:
     sums = [k.variable(data.load((_DOTS + i) * lanes, lanes)) for i in range(_chains(k.isa))]
     for _ in k.range(_TURNS):
         for total in sums:
-            if type == I32:
+            if family == "int16":
+                total.value = simd.pair_dots(k, total.value, total.value, factors[0])
+            elif type == I32:
                 dots = simd.ByteDots(k, total.value, 255 if family == "int8" else 15)
                 for factor in factors:
                     dots.add(total.value, factor)
                 total.value = dots.total()
             elif family == "bfloat16":
-                total.value = simd.bfloat16_dots(
-                    k, total.value, *(x.view(I32) for x in factors[:2])
-                )
+                a, b = (factor.view(I32) for factor in factors[:2])
+                total.value = simd.bfloat16_dots(k, total.value, a, b)
             else:
                 total.value = k.mad(total.value, factors[0], factors[1])
     for i, total in enumerate(sums):
@@ -108,7 +109,8 @@ def _tiles(k: LLVMBuilder, floats: bool) -> None:
 
 def arithmetic(device: str) -> Iterator[tuple[str, Probe]]:
     isa, threads = runtime.isa(), runtime.threads()
-    products = {"float32": 1, "float64": 0.5, "int8": 4 * _DOTS, "scaled_int8": 4 * _DOTS}
+    products = {"float32": 1, "float64": 0.5, "int16": 2}
+    products |= {"int8": 4 * _DOTS, "scaled_int8": 4 * _DOTS}
     for family, count in (products | ({"bfloat16": 2} if isa.has("avx512bf16") else {})).items():
         run = _job(runtime.kernel(_multiplying, family), threads * 4096, {})
         yield family, (2 * count * isa.lanes * _chains(isa) * _TURNS * threads, run)

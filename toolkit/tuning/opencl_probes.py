@@ -41,16 +41,11 @@ kernel void probe(global int *data, int turns) {
     EACH sums[i] = data[i];
     for (int turn = 0; turn < turns; turn += 8) {
         #pragma unroll
-        for (int again = 0; again < 8; again++) EACH STEP;
+        for (int again = 0; again < 8; again++) EACH sums[i] = sums[i] * factor + factor;
     }
     EACH factor += sums[i];
     if (x) *(global TYPE *)data = factor;
 }"""
-_TENSOR_STEP = (
-    '__asm__ volatile("mma.sync.aligned.m16n8{0} {{%0,%1,%2,%3}}, {{%4,%4,%4,%4}}, {{%4,%4}}, '
-    '{{%0,%1,%2,%3}};" : "+{1}"(sums[i].x), "+{1}"(sums[i].y), "+{1}"(sums[i].z), '
-    '"+{1}"(sums[i].w) : "r"(x))'
-).format
 _TURNS = 1 << 12
 
 
@@ -86,19 +81,15 @@ def reading(device: str, nbytes: int) -> Probe:
 
 
 def arithmetic(device: str) -> Iterator[tuple[str, Probe]]:
-    on, step = runtime.device(device), "sums[i] = sums[i] * factor + factor"
+    on = runtime.device(device)
     widths = {"float32": ("float", on.lanes)}
     if "cl_khr_fp64" in on.extensions:
         widths["float64"] = "double", max(on.lanes // 2, 1)
     if on.has_half and not on.is_cpu:
         widths["float16"] = "half", 2
-    # The type, the step, and the products that a work-item makes in one.
-    kinds = {k: (f"{name}{n if n > 1 else ''}", step, n) for k, (name, n) in widths.items()}
-    if on.has_tensor_cores:
-        kinds["tensor_float16"] = "float4", _TENSOR_STEP("k16.row.col.f32.f16.f16.f32", "f"), 64
-        kinds["tensor_int8"] = "int4", _TENSOR_STEP("k32.row.col.s32.s8.s8.s32", "r"), 128
     items = on.info.max_compute_units * (16 if on.is_cpu else 2048)
     data = asarray(np.zeros(64, np.int32), device=device)
-    for family, (type, text, products) in kinds.items():
-        run = _run(device, _MULTIPLYING, items, {"TYPE": type, "STEP": text}, data, _TURNS)
+    for family, (name, products) in widths.items():
+        config = {"TYPE": f"{name}{products if products > 1 else ''}"}
+        run = _run(device, _MULTIPLYING, items, config, data, _TURNS)
         yield family, (2 * 12 * products * _TURNS * items, run)

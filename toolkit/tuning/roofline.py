@@ -33,14 +33,16 @@ class Roofline(Shown):
         assert timing.problem
         wide = "float64" if "float64" in timing.problem.signature else "float32"
         named = timing.config.get("family", timing.config.get("accumulator"))
-        if timing.config.get("strategy") == "tensor":
-            named = "tensor_float16" if "accumulator" in timing.config else "tensor_int8"
+        if named == "scaled_int16":
+            named = "int16"
         return next(name for name in (named, wide, "float32") if name in self.peaks)
 
     def limit(self, timing: Timing) -> tuple[float, str]:
         """The least time that a call's work can take, and what sets it."""
         level = next(name for name, size in self.sizes.items() if timing.bytes <= size)
         family, flops = self._family(timing), 0 if math.isnan(timing.flops) else timing.flops
+        if timing.config.get("family") == "winograd":  # it makes 16 products do for 36
+            family, flops = max("int16", "float32", key=self.peaks.__getitem__), flops * 16 / 36
         return max(
             (timing.bytes / self.bandwidth[level] / 1e9, f"{level} bandwidth"),
             (flops / self.peaks[family] / 1e9, family),

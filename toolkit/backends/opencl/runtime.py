@@ -108,7 +108,6 @@ class Device:
         self.pool = MemoryPool(ImmediateAllocator(self.queue), leading_bits_in_bin_id=20)
         self.extensions = set(self.info.extensions.split())
         self.is_nvidia = "cl_nv_device_attribute_query" in self.extensions
-        self.has_tensor_cores = self.is_nvidia and self.info.compute_capability_major_nv >= 8
         self.has_half = "cl_khr_fp16" in self.extensions
         self.has_local_memory = self.info.local_mem_type == cl.device_local_mem_type.LOCAL
         self.is_cpu = self.info.type == cl.device_type.CPU

@@ -47,7 +47,7 @@ def _tile(product: Product, isa: Isa, family: str, unpack: bool) -> tuple[int, i
         rows = least_waste(m, range(1, 7 if roomy or family == "float32" else 4))
         if roomy:
             return rows, 4 if rows <= 2 else 3 if rows <= 4 else 2
-        return rows, 2 if rows <= 2 or family == "scaled_int8" else 1
+        return rows, 2 if rows <= 4 else 1
     panels = least_waste(n, range(1, 5 if roomy else 3), schemes.lanes(isa, family))
     most = 6 if panels == 4 or not roomy else 8
     return least_waste(m, range(1, most + 1)), panels

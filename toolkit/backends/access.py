@@ -72,6 +72,13 @@ class Run:
     lanes: int = 1
     count: Index | None = None
 
+    def zero_missing(self, value: Value) -> Value:
+        """The value, with 0 or false in the lanes that do not exist."""
+        k = value.k
+        if self.count is None:
+            return value
+        return k.where(k.iota(self.lanes, k.index) < k.to_index(self.count), value, 0)
+
 
 class Access:
     """A tensor inside a kernel."""

@@ -129,11 +129,8 @@ class Operands:
             self._refuse(run, ~(value <= math.inf))
 
     def _refuse(self, run: Run, bad: Value) -> None:
-        k = self.k
-        if run.count is not None:
-            bad &= k.iota(run.lanes, k.index) < k.to_index(run.count)
-        with k.when(k.any(bad)):
-            k.buffer("overflow", I32)[0] = 1
+        with self.k.when(self.k.any(run.zero_missing(bad))):
+            self.k.buffer("overflow", I32)[0] = 1
 
     def _finish_affine(self, run: Run, sums: Value, out: Affine) -> None:
         """The divisions are the same for every row, so they leave the loop."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import BadValue
 from ..kernel import F32, I32, I64, Value
-from ..kernel.math import to_integer
+from ..kernel.math import ROUNDER, to_integer
 from .base import DType
 from .scalar import Scalar
 
@@ -138,7 +138,7 @@ class Affine(DType):
         """Round, add the zero point, saturate."""
         k, storage = steps.k, self.storage
         if self.rounding == "even" and storage.bits < 32:
-            rounder = k.constant(1.5 * 2**23, F32)  # adding it leaves the integer in the low bits
+            rounder = k.constant(ROUNDER, F32)
             excess = rounder.view(I32) if zero_point is None else rounder.view(I32) - zero_point
             code = (k.max(steps, -(2.0**22)) + rounder).view(I32) - excess
             return k.clip(code, storage.min, storage.max).cast(storage.word)

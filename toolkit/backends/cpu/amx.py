@@ -22,10 +22,8 @@ class Tiles:
     def zero(self, tile: int) -> None:
         self.k.intrinsic("x86.tilezero", None, f"i8 {tile}")
 
-    def load(self, tile: int, at: Pointer, stride: Index, once: bool = False) -> None:
-        """What is read only `once` leaves the L1 cache to the rest."""
-        name = "x86.tileloaddt164" if once else "x86.tileloadd64"
-        self.k.intrinsic(name, None, f"i8 {tile}", at, self.k.to_index(stride))
+    def load(self, tile: int, at: Pointer, stride: Index) -> None:
+        self.k.intrinsic("x86.tileloadd64", None, f"i8 {tile}", at, self.k.to_index(stride))
 
     def store(self, tile: int, at: Pointer, stride: Index) -> None:
         self.k.intrinsic("x86.tilestored64", None, f"i8 {tile}", at, self.k.to_index(stride))
@@ -46,7 +44,7 @@ class PortableTiles(Tiles):
         for row in self.k.range(16):
             self.tiles[tile].store(16 * row, self.k.constant(0, I32, 16))
 
-    def load(self, tile: int, at: Pointer, stride: Index, once: bool = False) -> None:
+    def load(self, tile: int, at: Pointer, stride: Index) -> None:
         for row in self.k.range(16):
             self.tiles[tile].store(16 * row, (at.view(U8) + row * stride).view(I32).load(0, 16))
 

@@ -47,9 +47,8 @@ def _dots(
             operands.terms(operands.a, Run([*batch, i, at], -1, lanes, count)) for i in range(rows)
         ]
         for j in range(columns):
-            column = k.min(n + j, operands.N - 1)
-            b = operands.terms(operands.b, Run([*batch, column, at], -1, lanes, count))
-            b = b if count is None else k.where(k.iota(lanes, k.index) < count, b, 0)
+            run = Run([*batch, k.min(n + j, operands.N - 1), at], -1, lanes, count)
+            b = run.zero_missing(operands.terms(operands.b, run))
             for i in range(rows):
                 sums[i, j].value = k.mad(a[i], b, sums[i, j].value)
 

@@ -111,23 +111,14 @@ class HalfSums(Family):
 
 
 @dataclass(frozen=True)
-class Shorts(Family):
-    """Exact products of int16, two in each lane."""
+class Pairs(Family):
+    """Dot products of 16-bit numbers, two in each lane."""
 
     panel: DensePanel
-    element: Scalar = SHORTS
-
-    @property
-    def sums(self) -> Type:
-        return I32
 
     @property
     def unit(self) -> int:
         return 8
-
-    @property
-    def run(self) -> int:
-        return 2 * self.panel.lanes
 
     def step(
         self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
@@ -142,25 +133,30 @@ class Shorts(Family):
 
 
 @dataclass(frozen=True)
-class ScaledShorts(Shorts):
+class Shorts(Pairs):
+    """Exact products of int16."""
+
+    element: Scalar = SHORTS
+
+    @property
+    def sums(self) -> Type:
+        return I32
+
+    @property
+    def run(self) -> int:
+        return 2 * self.panel.lanes
+
+
+@dataclass(frozen=True)
+class ScaledShorts(Pairs):
     """Any real operands, rounded to int16 with a scale for each chunk of `SPAN`: 12 bits or so.
 
     A row is packed as floats. Each chunk's codes then take its first half, and its scale follows.
     """
 
-    element: Scalar = FLOAT32
-
-    @property
-    def sums(self) -> Type:
-        return F32
-
     @property
     def totals(self) -> Type:
         return I32
-
-    @property
-    def run(self) -> int:
-        return self.panel.lanes
 
     def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
         lanes = self.panel.lanes
@@ -182,16 +178,8 @@ class ScaledShorts(Shorts):
 
 
 @dataclass(frozen=True)
-class BFloat16(Shorts):
+class BFloat16(Pairs):
     element: Scalar = BFLOAT16
-
-    @property
-    def sums(self) -> Type:
-        return F32
-
-    @property
-    def run(self) -> int:
-        return self.panel.lanes
 
     def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
         to.store(0, bfloat16_words(k, operands.a, run))

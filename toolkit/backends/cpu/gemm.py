@@ -14,7 +14,7 @@ from ...kernel.llvm import LLVMBuilder
 from ..access import Run
 from ..operands import EPILOGUE_INPUTS, Operands, unravel
 from ..product import Shapeless
-from . import amx, simd
+from . import amx
 from .byte_families import Bytes
 from .code_panels import CodePanel
 from .families import Family, SplitBFloat16
@@ -126,7 +126,7 @@ class _Task:
         per_step = read.size(read.step) - read.size(0)
         assert isinstance(per_step, int)
         for line in range(0, per_step * unit // read.step, 64):
-            simd.prefetch(self.k, here + (self.scheme.prefetch + line))
+            self.k.prefetch(here + (self.scheme.prefetch + line))
 
     def _multiply_tiles(
         self, tiles: amx.Tiles, rows: list[Pointer], panels: list[Pointer],

@@ -110,17 +110,14 @@ class DensePanel(Panel):
         b, element = source.b, self.element
         if element is BYTES:
             codes = b.words(run).cast(I8)
-            if storage(b.dtype).max <= 127:
-                return codes
-            exists = k.iota(run.lanes, k.index) < (run.lanes if run.count is None else run.count)
-            return k.where(exists, codes ^ -128, 0)
+            return codes if storage(b.dtype).max <= 127 else run.zero_missing(codes ^ -128)
         if element is BFLOAT16:
             return bfloat16_words(k, b, run)
         if b.dtype is element:
             return b.words(run)
         terms = source.operands.terms(b, run).cast(element.word)
-        if element is SHORTS and run.count is not None:  # a zero point must not fill the padding
-            return k.where(k.iota(run.lanes, k.index) < run.count, terms, 0)
+        if element is SHORTS:  # a zero point must not fill the padding
+            return run.zero_missing(terms)
         return terms
 
     def _lines(self, k: LLVMBuilder, source: Source, at: Value, whole: bool) -> list[Value]:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...dtypes.scalar import BFLOAT16
-from ...kernel import F32, I8, I16, I32, U8, U16, U32, Pointer, Value
+from ...kernel import F32, I8, I16, I32, U8, U16, U32, Value
 from ...kernel.isa import Isa
 from ...kernel.llvm import LLVMBuilder, operand, spell
+from ...kernel.math import ROUNDER
 
 
 def has_vnni(isa: Isa) -> bool:
@@ -98,7 +99,7 @@ def pair_dots(k: LLVMBuilder, sums: Value, a: Value, b: Value) -> Value:
 
 def rounded(k: LLVMBuilder, value: Value, factor: Value) -> Value:
     """The integer nearest to a product that stays under 2**22."""
-    magic = k.constant(1.5 * 2**23, F32)  # adding it leaves the integer in the low bits
+    magic = k.constant(ROUNDER, F32)
     return k.mad(value, factor, magic).view(I32) - magic.view(I32)
 
 
@@ -150,7 +151,3 @@ def bfloat16_dots(k: LLVMBuilder, sums: Value, a: Value, b: Value) -> Value:
         f"<32 x bfloat> {k.emit(f'bitcast {operand(x)} to <32 x bfloat>').ref}" for x in (a, b)
     ]
     return k.intrinsic("x86.avx512bf16.dpbf16ps.512", sums, sums, *pairs)
-
-
-def prefetch(k: LLVMBuilder, at: Pointer, level: int = 1) -> None:
-    k.intrinsic("prefetch.p0", None, at, "i32 0", f"i32 {4 - level}", "i32 1")

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import errno
 import functools
+import io
 import os
-import shutil
-import weakref
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from ..backends.cpu.runtime import threads
 from ..backends.host import allocate
 from ..errors import BadFile, BadType, BadValue, FileError, MissingFile, ToolkitError
 from ..kernel import U8
+
+PIECE = 1 << 24  # bytes moved at a time, so that Ctrl-C acts soon
 
 
 def as_path(path: Any) -> Path:
@@ -28,32 +33,57 @@ def as_path(path: Any) -> Path:
     return Path(os.path.expanduser(text))
 
 
-@contextlib.contextmanager
-def _system_errors(verb: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ToolkitError:
-        raise
-    except OSError as error:
-        kind = MissingFile if isinstance(error, FileNotFoundError) else FileError
-        raise kind(f"cannot {verb} {path}: {error.strerror or error}") from error
+def _failure(verb: str, path: Path, error: OSError) -> FileError:
+    kind = MissingFile if isinstance(error, FileNotFoundError) else FileError
+    return kind(f"cannot {verb} {path}: {error.strerror or error}")
 
 
-class Source:
-    """An open file. It keeps its contents when another file takes its name."""
+class Source(io.RawIOBase):
+    """An open file. It keeps its contents when another file takes its name.
+
+    Every read gives its own position, because forked processes share the system's.
+    """
+
+    _descriptor, _position = -1, 0
 
     def __init__(self, path: Path, mapped: bool = False) -> None:
         self.path, self.mapped = path, mapped
-        with _system_errors("read", path):
-            if path.exists() and not path.is_file():
-                raise FileError(f"cannot read {path}: it is not a regular file")
-            self.file = path.open("rb")
-        weakref.finalize(self, self.file.close)
-        self.size, self._modified = self._status()
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait
+        except OSError as error:
+            raise _failure("read", path, error) from error
+        if not stat.S_ISREG((status := os.fstat(self._descriptor)).st_mode):
+            raise FileError(f"cannot read {path}: it is not a regular file")
+        self.size, self.modified = status.st_size, status.st_mtime_ns
 
-    def _status(self) -> tuple[int, int]:
-        status = os.fstat(self.file.fileno())
-        return status.st_size, status.st_mtime_ns
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self.size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "a position lies before the file's start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        self._position += (moved := self._fill(buffer, self._position))
+        return moved
+
+    def _fill(self, buffer: Any, start: int) -> int:
+        try:
+            return os.preadv(self._descriptor, [buffer], start)
+        except OSError as error:
+            raise _failure("read", self.path, error) from error
 
     def damaged(self, cause: object) -> BadFile:
         return BadFile(f"{self.path} is damaged: {cause}. Download or write it again.")
@@ -66,50 +96,96 @@ class Source:
             )
 
     def check_unchanged(self) -> None:
-        if self._status() != (self.size, self._modified):
-            raise FileError(f"{self.path} was changed after it was opened; load it again")
+        status = os.fstat(self._descriptor)
+        if status.st_size != self.size or status.st_mtime_ns != self.modified:
+            raise changed(self.path)
 
     @functools.cached_property
-    def map(self) -> np.ndarray:
-        with _system_errors("map", self.path):
-            return np.asarray(np.memmap(self.file, U8, "r"))
+    def _map(self) -> np.ndarray:
+        try:
+            return np.asarray(np.memmap(self, U8, "r"))
+        except OSError as error:
+            raise _failure("map", self.path, error) from error
 
-    def read(self, start: int, count: int) -> np.ndarray:
-        """Bytes in memory of their own."""
-        self.check_unchanged()
-        self.require(start + count, "its header")
-        data, done = allocate("cpu", count), 0
-        with _system_errors("read", self.path):
-            while done < count:  # one call moves at most 2 GB
-                moved = os.preadv(self.file.fileno(), [data[done:].data], start + done)
-                if not moved:
-                    raise self.damaged("it ends early")
-                done += moved
+    def _complete(self, part: np.ndarray, start: int) -> bool:
+        moved = self._fill(part, start)
+        return moved == part.size or moved > 0 and self._complete(part[moved:], start + moved)
+
+    def copy(self, start: int, count: int) -> np.ndarray:
+        """Bytes in memory of their own. Threads share a long read."""
+        data = allocate("cpu", count)
+        if count <= PIECE:
+            whole = self._complete(data, start)
+        else:
+            from concurrent.futures import ThreadPoolExecutor
+
+            parts = np.split(data, range(PIECE, count, PIECE))
+            with ThreadPoolExecutor(threads()) as pool:
+                whole = all(pool.map(self._complete, parts, range(start, start + count, PIECE)))
+        self.check_unchanged()  # last, so that a change during the read counts too
+        if not whole:
+            raise self.damaged("it ends early")
         return data
 
     def data(self, start: int, count: int) -> np.ndarray:
         """A tensor's bytes: read-only and in place if the file is mapped."""
         if not self.mapped:
-            return self.read(start, count)
+            return self.copy(start, count)
         self.check_unchanged()
-        return self.map[start : start + count]
+        return self._map[start : start + count]
+
+
+def changed(path: Path) -> FileError:
+    return FileError(f"{path} was changed after it was opened; load it again")
+
+
+def reserve(file: BinaryIO, size: int) -> None:
+    """Claim a long file's room: a full disk then shows at once, and writing is a third faster."""
+    if size > PIECE and hasattr(os, "posix_fallocate"):
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # not every file system can
+                raise
+
+
+_unfinished: set[str] = set()
+os.register_at_fork(after_in_child=_unfinished.clear)  # they stay the parent's
+
+
+def _discard(partial: str) -> None:
+    if partial in _unfinished:
+        _unfinished.discard(partial)
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
+atexit.register(lambda: [*map(_discard, _unfinished.copy())])  # a daemon thread never unwinds
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the path's place once it is whole, and vanishes otherwise."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{os.urandom(6).hex()}.partial")
-    with _system_errors("write", path):
-        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+    target = os.path.realpath(path)
+    folder, name = os.path.split(target)
+    partial = os.path.join(folder, f"{name[:50]}.{os.urandom(4).hex()}.partial")
+    try:
+        exists = os.path.exists(target)
+        if exists and not (os.path.isfile(target) and os.access(target, os.W_OK)):
             raise FileError(f"cannot write {path}: it is read-only, or not a regular file")
-        try:
-            with partial.open("xb") as file:
-                if target.exists():
-                    shutil.copymode(target, partial)
-                yield file
+        _unfinished.add(partial)
+        with open(partial, "xb") as file:
+            if exists:
+                os.chmod(partial, stat.S_IMODE(os.stat(target).st_mode))
+            yield file
+            if exists:  # or a power cut could leave neither the old contents nor the new
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        os.replace(partial, target)
+        _unfinished.discard(partial)
+    except ToolkitError:
+        raise
+    except OSError as error:
+        raise _failure("write", path, error) from error
+    finally:
+        _discard(partial)

@@ -6,21 +6,19 @@ length, so the container is read and written here.
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 import struct
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..dtypes import Block, DType, dtypes
 from ..dtypes.scalar import SCALARS
 from ..errors import BadFile, BadType, BadValue, MissingFile
-from ..ops.storage import stored
-from .disk import Source
-from .mapping import Entry, TensorFile, checked_shape, stored_at, unreadable
+from .disk import Source, reserve
+from .mapping import Entry, TensorFile, checked_shape, size_of, stored_at, unreadable, write_data
 
 MAGIC = b"GGUF"
 _PLAIN = {
@@ -35,6 +33,7 @@ _NUMBERS = {n: np.dtype(code) for n, code in enumerate("BbHhIif?..Qqd") if code 
 _NUMBER_TAGS = {type: tag for tag, type in _NUMBERS.items()}
 _STRING, _ARRAY = 8, 9
 _DEEPEST_ARRAY, _HIGHEST_RANK, _LONGEST_NAME = 8, 4, 63
+_LONGEST_HEADER, _AHEAD = 1 << 30, 1 << 16  # bytes
 _PART = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
 
@@ -42,12 +41,21 @@ class _Cursor:
     """Reads a header from front to back, and never past the file's end."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.at = source, 0
+        self.source, self.at, self._data = source, 0, bytearray()
 
-    def take(self, count: int) -> bytes:
-        self.at += count
-        self.source.require(self.at, "its header")
-        return self.source.file.read(count)
+    def _require(self, stop: int) -> None:
+        self.source.require(stop, "its header")
+        if stop > _LONGEST_HEADER:
+            raise self.source.damaged(f"its header is over {_LONGEST_HEADER:,} bytes long")
+
+    def take(self, count: int) -> bytearray:
+        start, self.at, held = self.at, self.at + count, len(self._data)
+        if self.at > held:
+            self._require(self.at)
+            self._data += self.source.copy(
+                held, min(self.at + _AHEAD, self.source.size) - held
+            ).data
+        return self._data[start : self.at]
 
     def integer(self, width: int) -> int:
         return int.from_bytes(self.take(width), "little")
@@ -55,7 +63,7 @@ class _Cursor:
     def count(self) -> int:
         """The length of a list whose items take 8 bytes or more."""
         count = self.integer(8)
-        self.source.require(self.at + 8 * count, "its header")
+        self._require(self.at + 8 * count)
         return count
 
     def string(self) -> str:
@@ -70,6 +78,8 @@ class _Cursor:
             raise self.source.damaged(f"its metadata has a value of unknown type at byte {self.at}")
         if (tag := self.integer(4)) in _NUMBERS:
             return np.frombuffer(self.take(self.integer(8) * _NUMBERS[tag].itemsize), _NUMBERS[tag])
+        if tag == _STRING:
+            return [self.string() for _ in range(self.count())]
         return [self.value(tag, depth + 1) for _ in range(self.count())]
 
     def new_name(self, taken: Mapping[str, Any]) -> str:
@@ -104,18 +114,27 @@ def _load_part(source: Source) -> TensorFile:
         name, rank = cursor.new_name(infos), cursor.integer(4)
         if rank > _HIGHEST_RANK:
             raise source.damaged(f"{name!r:.80} has {rank} axes")
-        shape = checked_shape(source, name, [cursor.integer(8) for _ in range(rank)][::-1])
-        infos[name] = shape, cursor.integer(4), cursor.integer(8)
+        *sizes, number, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
+        infos[name] = offset, checked_shape(source, name, sizes[::-1]), number
     try:
-        start = padded(cursor.at, alignment(metadata))
+        start = padded(cursor.at, step := alignment(metadata))
     except BadValue as error:
         raise source.damaged(error) from None
-    entries = {
-        name: stored_at(source, name, TYPES[number], shape, start + offset)
-        if number in TYPES
-        else unreadable(source, name, shape, f"ggml type {number} is retired, or unknown here")
-        for name, (shape, number, offset) in infos.items()
-    }
+    entries, spans = {}, []
+    for name, (offset, shape, number) in infos.items():
+        if number in TYPES:
+            nbytes = size_of(source, name, TYPES[number], shape)
+            entries[name] = stored_at(source, TYPES[number], shape, start + offset, nbytes)
+            spans.append((offset, offset + nbytes, name))
+        else:
+            cause = f"ggml type {number} is retired, or unknown here"
+            entries[name] = unreadable(source, name, shape, cause)
+    end = 0
+    for offset, stop, name in sorted(spans):
+        if offset % step or offset < end and offset < stop:
+            raise source.damaged(f"{name!r:.80} is misaligned, or overlaps another tensor")
+        source.require(start + stop, f"tensor {name!r:.80}")
+        end = max(end, stop)
     return TensorFile("gguf", entries, metadata)
 
 
@@ -142,7 +161,10 @@ def load(source: Source) -> TensorFile:
 
 
 def _string(text: str) -> bytes:
-    data = text.encode(errors="surrogateescape")
+    try:
+        data = text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise BadValue(f"{text!r:.80} has a lone surrogate, which UTF-8 cannot hold") from None
     return struct.pack("<Q", len(data)) + data
 
 
@@ -152,7 +174,8 @@ def _typed(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray | np.generic) or array.dtype.kind not in "if":
         return array.astype(array.dtype.newbyteorder("="))
     if array.dtype.kind == "f":
-        return array if (abs(array) > np.finfo("f4").max).any() else array.astype("f4")
+        sizes, limits = abs(array[np.isfinite(array) & (array != 0)]), np.finfo("f4")
+        return array if ((sizes < limits.tiny) | (sizes > limits.max)).any() else array.astype("f4")
     narrow = ("i4", "u4") if array.ndim else ("u4", "i4")
     return next((array.astype(t) for t in narrow if (array.astype(t) == array).all()), array)
 
@@ -161,9 +184,11 @@ def _value(key: str, value: Any) -> tuple[int, bytes]:
     """A metadata value's type tag and bytes."""
     if isinstance(value, str):
         return _STRING, _string(value)
+    if isinstance(value, list | tuple) and set(map(type, value)) <= {str}:
+        return _ARRAY, struct.pack("<IQ", _STRING, len(value)) + b"".join(map(_string, value))
     if isinstance(value, list | tuple) and not any(isinstance(v, int | float) for v in value):
         items = [_value(key, item) for item in value]
-        tags = {tag for tag, _ in items} or {_STRING}
+        tags = {tag for tag, _ in items}
         if len(tags) == 1:
             body = b"".join(data for _, data in items)
             return _ARRAY, struct.pack("<IQ", tags.pop(), len(items)) + body
@@ -186,17 +211,17 @@ def _info(name: str, entry: Entry, offset: int) -> bytes:
             f"GGUF has no type for {name!r} ({entry.dtype}); save to .safetensors, or convert it "
             f"to one of {', '.join(map(str, TYPE_NUMBERS))}"
         )
-    if len(entry.shape) > _HIGHEST_RANK or len(_string(name)) - 8 > _LONGEST_NAME:
+    if len(entry.shape) > _HIGHEST_RANK or len(spelled := _string(name)) - 8 > _LONGEST_NAME:
         raise BadValue(
             f"ggml takes at most {_HIGHEST_RANK} axes and names of {_LONGEST_NAME} bytes; rename "
             f"or reshape {name!r} {entry.shape}, or save to .safetensors"
         )
     rank, number = len(entry.shape), TYPE_NUMBERS[entry.dtype]
-    return _string(name) + struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], number, offset)
+    return spelled + struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], number, offset)
 
 
-def header(entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> bytes:
-    """All that comes before the tensors, without its padding."""
+def header(entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> tuple[bytes, int]:
+    """All that comes before the tensors, without its padding; and the size of the whole file."""
     step, offset = alignment(metadata), 0
     pieces = [MAGIC, struct.pack("<IQQ", 3, len(entries), len(metadata))]
     for key, value in metadata.items():
@@ -206,13 +231,15 @@ def header(entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> bytes:
         pieces.append(_info(name, entry, offset))
         assert entry.dtype
         offset += padded(entry.dtype.row_size(math.prod(entry.shape)), step)
-    return b"".join(pieces)
+    if len(whole := b"".join(pieces)) > _LONGEST_HEADER:
+        raise BadValue(f"a GGUF's metadata may take {_LONGEST_HEADER:,} bytes; save it as tensors")
+    return whole, padded(len(whole), step) + offset
 
 
-def write(file: IO[bytes], entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
-    pad = functools.partial(padded, step=alignment(metadata))
-    file.seek(pad(file.write(header(entries, metadata))))
+def write(file: BinaryIO, entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
+    step, (start, size) = alignment(metadata), header(entries, metadata)
+    reserve(file, size)
+    file.write(start + bytes(-len(start) % step))
     for entry in entries.values():
-        file.write(stored(entry.read()).data)
-        file.seek(pad(file.tell()))
-    file.truncate()
+        write_data(file, tensor := entry.read())
+        file.write(bytes(-tensor.nbytes % step))

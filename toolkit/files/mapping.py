@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..backends.access import storage
-from ..dtypes import Block, DType
+from ..dtypes import Block, DType, Scalar
 from ..errors import BadFile, BadKey, BadValue
-from ..kernel import BOOL, I64, U8
-from ..layout import Shape, contiguous
-from ..ops.storage import frombuffer, scale_buffers
+from ..kernel import I64, U8
+from ..layout import MAX_AXES, MAX_SIZE, Layout, Shape, contiguous
+from ..ops.cast import asarray
+from ..ops.storage import frombuffer, scale_buffers, stored, to
 from ..tensor import Tensor
-from .disk import Source
+from .disk import PIECE, Source
 
 
 class Entry(NamedTuple):
@@ -29,6 +31,8 @@ class Entry(NamedTuple):
 
 class TensorFile(Mapping[str, Tensor]):
     """A file's tensors. Each look-up reads one; `entries` has the dtypes and shapes for free."""
+
+    reopening: tuple[Any, ...] | None = None  # how another process gets the same file
 
     def __init__(self, kind: str, entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
         self.kind, self.entries, self.metadata = kind, entries, metadata
@@ -47,8 +51,13 @@ class TensorFile(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.entries)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.reopening is None:
+            return super().__reduce_ex__(protocol)
+        return *self.reopening, {"metadata": self.metadata}
+
     def __repr__(self) -> str:
-        shown = list(self.entries.items())[:20]
+        shown = list(itertools.islice(self.entries.items(), 20))
         rows = [f"\n  {name}: {entry.dtype or 'unreadable'} {entry.shape}" for name, entry in shown]
         more = "\n  ..." * (len(self) > len(shown))
         return f"<{self.kind} file of {len(self)} tensors{''.join(rows)}{more}>"
@@ -71,9 +80,10 @@ def unreadable(source: Source, name: str, shape: Shape, cause: str) -> Entry:
 def checked_shape(source: Source, name: str, shape: Any) -> Shape:
     if (
         not isinstance(shape, list | tuple)
-        or len(shape) > 32
-        or not all(type(size) is int and size >= 0 for size in shape)
-        or math.prod(filter(None, shape)) >= 2**56
+        or len(shape) > MAX_AXES
+        or set(map(type, shape)) - {int}
+        or min(shape, default=0) < 0
+        or math.prod(filter(None, shape)) >= MAX_SIZE
     ):
         raise source.damaged(f"{name!r} has the shape {shape!r:.80}")
     return tuple(shape)
@@ -85,22 +95,45 @@ def size_of(source: Source, name: str, dtype: DType, shape: Shape) -> int:
     return dtype.row_size(math.prod(shape))
 
 
+@functools.lru_cache(maxsize=1024)
+def _layout(form: DType, shape: Shape) -> Layout:
+    return contiguous(form, shape, "cpu")
+
+
 def adopt(raw: np.ndarray, dtype: DType, shape: Shape) -> Tensor:
     """A tensor over bytes that were just read, which it owns, or over read-only mapped ones."""
-    if not isinstance(dtype, Block) and storage(dtype).numpy == BOOL:
+    if dtype.name == "bool":
         raw = (raw != 0).view(U8)
-    if dtype.name == "int48":
+    elif dtype.name == "int48":
         return frombuffer(raw.view(I64), dtype, shape)  # checks the range
-    if raw.ctypes.data % math.gcd(dtype.block_bytes, 8):
+    elif not raw.flags.writeable and raw.ctypes.data % math.gcd(dtype.block_bytes, 8):
         raw = raw.copy()
-    place = contiguous(dtype, shape, "cpu")
+    place = _layout(dtype, shape) if dtype.form is dtype else contiguous(dtype, shape, "cpu")
     if raw.size != place.nbytes:
         raise BadValue(f"shape {shape} in {dtype} takes {place.nbytes:,} bytes; got {raw.size:,}")
     buffers = (raw, *scale_buffers(dtype, "cpu"))
     return Tensor(dtype, place, buffers, {} if raw.flags.writeable else None)
 
 
-def stored_at(source: Source, name: str, dtype: DType, shape: Shape, start: int) -> Entry:
-    nbytes = size_of(source, name, dtype, shape)
-    source.require(start + nbytes, f"tensor {name!r}")
-    return Entry(dtype, shape, lambda: adopt(source.data(start, nbytes), dtype, shape))
+def _read(source: Source, start: int, nbytes: int, dtype: DType, shape: Shape) -> Tensor:
+    return adopt(source.data(start, nbytes), dtype, shape)
+
+
+def stored_at(source: Source, dtype: DType, shape: Shape, start: int, nbytes: int) -> Entry:
+    return Entry(dtype, shape, functools.partial(_read, source, start, nbytes, dtype, shape))
+
+
+def write_data(
+    file: IO[bytes], tensor: Tensor, spelled: Callable[[Tensor], np.ndarray] = stored
+) -> None:
+    """Write a tensor's bytes. One whose rows must be gathered is copied a few at a time."""
+    parts: Iterable[Tensor] = [tensor]
+    if isinstance(tensor.dtype, Scalar) and tensor.ndim and tensor.nbytes > PIECE // 16:
+        whole, rows = to(tensor, "cpu"), len(tensor)
+        step = 4 * max(PIECE * rows // tensor.nbytes // 4, 1)  # four codes end on a byte
+        slices = (whole[start : start + step] for start in range(0, rows, step))
+        parts = (each if each.layout.is_contiguous else asarray(each) for each in slices)
+    for part in parts:
+        data = spelled(part).data
+        for start in range(0, len(data), PIECE):
+            file.write(data[start : start + PIECE])

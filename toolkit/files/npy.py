@@ -7,33 +7,43 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
+import io
 import math
 import re
-import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from ..backends.access import storage
-from ..backends.host import allocate
+from ..backends.host import allocate, needs_room
 from ..dtypes import Block, DType, Scalar
 from ..dtypes.scalar import BFLOAT16, FLOAT32, SCALARS
 from ..errors import BadFile, BadType, BadValue, ToolkitError
 from ..layout import Shape
 from ..ops.storage import borrow, frombuffer
 from ..tensor import Tensor
-from .disk import Source
-from .mapping import Entry, TensorFile, adopt, checked_shape, unknown, unreadable
+from .disk import Source, reserve
+from .mapping import Entry, TensorFile, adopt, checked_shape, unknown, unreadable, write_data
 
 MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 128  # the only length that the reference model reads
 _LONGEST_HEADER = 10_000  # numpy's limit
 _DEFLATE_RATIO = 1032  # the most that deflate can reach
-_CHUNK = 1 << 24
+_CHUNK = 1 << 19  # stays in cache for the checksum and the copy
+_GARBLED = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+    OverflowError,
+)
 # Other readers skip this comment. It names a type that the header's own spelling does not.
 _NOTE = re.compile(r"# toolkit(\d+):(\w+)\s")
 
@@ -50,6 +60,24 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.type.itemsize
 
 
+@functools.lru_cache(maxsize=256)
+def _scalar(type: np.dtype) -> Scalar | None:
+    return SCALARS.get(type.name)  # numpy takes microseconds over a name
+
+
+@functools.lru_cache(maxsize=256)
+def _fields(text: str) -> tuple[np.dtype, Any, bool]:
+    fields = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text.strip()))  # Python 2 wrote 3L
+    spelling, shape, fortran = fields["descr"], fields["shape"], fields["fortran_order"]
+    if not isinstance(spelling, str | list) or not isinstance(fortran, bool):
+        raise TypeError
+    return (
+        np.dtype(ml_dtypes.float8_e5m2 if spelling in ("<f1", "|f1") else spelling),
+        shape,
+        fortran,
+    )
+
+
 def _header(source: Source, name: str, file: IO[bytes]) -> Header:
     start = file.read(8)
     if start[:6] != MAGIC or start[6:7] not in (b"\1", b"\2", b"\3"):
@@ -58,19 +86,16 @@ def _header(source: Source, name: str, file: IO[bytes]) -> Header:
     length = int.from_bytes(file.read(width), "little")
     text = file.read(min(length, _LONGEST_HEADER)).decode("latin-1")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            fields = ast.literal_eval(text.strip())
-            spelling, shape, fortran = fields["descr"], fields["shape"], fields["fortran_order"]
-            type = np.dtype(ml_dtypes.float8_e5m2 if spelling in ("<f1", "|f1") else spelling)
-    except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
+        type, shape, fortran = _fields(text)
+    except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError, Warning):
         raise source.damaged(f"the header of {name!r} is truncated or garbled") from None
-    dtype = BFLOAT16 if type == np.dtype("V2") else SCALARS.get(type.name)
+    dtype = BFLOAT16 if type == np.dtype("V2") else _scalar(type)
     if note := _NOTE.search(text):
         if note[1] != "1" or note[2] not in SCALARS:
             raise BadFile(f"{source.path} is damaged, or needs a newer release: it says {note[0]}")
         dtype = SCALARS[note[2]]
     shape = checked_shape(source, name, shape)
-    return Header(type, shape, bool(fortran), dtype, 8 + width + length)
+    return Header(type, shape, fortran, dtype, 8 + width + length)
 
 
 def _as_dtype(array: np.ndarray, dtype: DType) -> Tensor:
@@ -93,10 +118,9 @@ def _as_dtype(array: np.ndarray, dtype: DType) -> Tensor:
         if scalar.is_packed:
             return frombuffer(array.view(scalar.code), dtype, array.shape)
         return adopt(array.reshape(-1).view("u1"), dtype, array.shape)
-    if (array.dtype, dtype) == (FLOAT32.numpy, BFLOAT16) and not array.view("u4").astype(
-        "u2"
-    ).any():
-        return frombuffer(np.asarray(array.view("u4") >> 16, "u2"), dtype, array.shape)  # TOSA 0.80
+    is_widened = (array.dtype, dtype) == (FLOAT32.numpy, BFLOAT16)  # as TOSA 0.80 stores it
+    if is_widened and not array.view("u4").astype("u2").any():
+        return frombuffer(np.asarray(array.view("u4") >> 16, "u2"), dtype, array.shape)
     raise BadValue(
         f"it holds {array.dtype.name} values, not the bits of {dtype}; load it without dtype=, "
         "then convert it with .astype()"
@@ -110,16 +134,19 @@ def _entry(
     raw_bits = type.kind == "V" and not type.fields and not type.shape and type.itemsize
     if type.hasobject:
         return unreadable(source, name, shape, "it is a pickle, which could run code when loaded")
-    if not raw_bits and type.name not in SCALARS:
+    if not raw_bits and not _scalar(type):
         return unreadable(source, name, shape, f"the toolkit has no dtype for numpy's {type}")
     if dtype is None:
         cause = "it holds raw bits; say what they mean, as in dtype='float8_e4m3fn'"
         return unreadable(source, name, shape, cause)
 
+    @needs_room
     def read() -> Tensor:
         array = data().view(type).reshape(shape, order="F" if header.fortran else "C")
+        flipped = header.fortran and isinstance(dtype, Scalar)  # then its bytes can stay in place
+        array = np.asarray(array.T if flipped else array, type.newbyteorder("="), order="C")
         try:
-            return _as_dtype(np.asarray(array, type.newbyteorder("="), order="C"), dtype)
+            return _as_dtype(array, dtype).T if flipped else _as_dtype(array, dtype)
         except BadValue as error:
             raise BadValue(f"cannot read {name!r} from {source.path}: {error}") from None
 
@@ -127,8 +154,8 @@ def _entry(
 
 
 def load(source: Source, dtype: DType | None) -> Tensor:
-    name = source.path.name
-    header = _header(source, name, source.file)
+    name, first = source.path.name, min(source.size, 12 + _LONGEST_HEADER)
+    header = _header(source, name, io.BytesIO(source.copy(0, first).data))
     if not header.type.hasobject:
         source.require(header.length + header.nbytes, f"shape {header.shape}")
     entry = _entry(source, name, header, dtype, lambda: source.data(header.length, header.nbytes))
@@ -137,12 +164,14 @@ def load(source: Source, dtype: DType | None) -> Tensor:
 
 @contextlib.contextmanager
 def _zip_errors(source: Source) -> Iterator[None]:
-    source.check_unchanged()
     try:
-        yield
+        try:
+            yield
+        finally:
+            source.check_unchanged()
     except ToolkitError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+    except _GARBLED as error:
         raise source.damaged(f"its archive is truncated or garbled ({error})") from None
 
 
@@ -174,7 +203,7 @@ def _member(
 
 def load_archive(source: Source, dtypes: Mapping[str, DType]) -> TensorFile:
     with _zip_errors(source):
-        archive = zipfile.ZipFile(source.file)
+        archive = zipfile.ZipFile(source)
         infos = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         if any(info.filename.endswith("data.pkl") for info in infos.values()):
             raise BadFile(
@@ -199,21 +228,27 @@ def _header_for(name: str, dtype: DType | None, shape: Shape) -> bytes:
     spelling = f"<V{dtype.numpy.itemsize}" if raw_bits else dtype.numpy.str
     spelling = "|u1" if dtype.name == "float8_e5m2" else spelling
     text = f"{{'descr': '{spelling}', 'fortran_order': False, 'shape': {shape}, }}"
-    if raw_bits or dtype.numpy.name != dtype.name:
+    if raw_bits or _scalar(dtype.numpy) is not dtype:
         text += f" # toolkit1:{dtype.name}"
     length = max(_HEADER_BYTES, -(-(len(text) + 11) // 64) * 64) - 10
     return MAGIC + b"\1\0" + length.to_bytes(2, "little") + f"{text:{length - 1}}\n".encode()
 
 
-def write(file: IO[bytes], name: str, tensor: Tensor) -> None:
-    file.write(_header_for(name, tensor.dtype, tensor.shape))
-    file.write(np.ascontiguousarray(tensor.codes()).reshape(-1).data)
+def _codes(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.codes()).reshape(-1).view("u1")
 
 
-def write_archive(file: IO[bytes], entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
+def write(file: BinaryIO, name: str, entry: Entry) -> None:
+    start, tensor = file.write(_header_for(name, entry.dtype, entry.shape)), entry.read()
+    reserve(file, start + tensor.size * tensor.dtype.numpy.itemsize)
+    write_data(file, tensor, _codes)
+
+
+def write_archive(file: BinaryIO, entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
     if metadata:
         raise BadValue("numpy's files have no place for metadata; save to .safetensors or .gguf")
     with zipfile.ZipFile(file, "w") as archive:
         for name, entry in entries.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                write(member, name, entry.read())
+                member.write(_header_for(name, entry.dtype, entry.shape))
+                write_data(member, entry.read(), _codes)

@@ -1,27 +1,40 @@
 """safetensors, whole or in shards. A metadata key describes the dtypes that the format lacks.
 
-The library checks what is read. Its writer wants every tensor in memory at once, so it is not used.
+The library is not used. Its reader maps the whole file, which a memory cap forbids, and tells no
+offsets. Its writer wants every tensor in memory at once.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+import operator
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from ..backends.access import storage
 from ..dtypes import Affine, Block, DType, Scalar, affine, block_format
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT32, SCALARS
-from ..errors import BadFile, BadType, BadValue, MissingFile
+from ..errors import BadFile, BadType, BadValue, FileError, MissingFile
 from ..layout import Shape
-from ..ops.storage import stored
+from ..ops.storage import borrow, scale_buffers
 from ..tensor import Tensor
-from .disk import Source
-from .mapping import Entry, TensorFile, adopt, checked_shape, size_of, stored_at, unreadable
+from .disk import Source, reserve
+from .mapping import (
+    Entry,
+    TensorFile,
+    adopt,
+    checked_shape,
+    size_of,
+    stored_at,
+    unreadable,
+    write_data,
+)
 
 KEY, VERSION = "toolkit", 1
 _TAGS = {
@@ -76,64 +89,70 @@ def _restored(source: Source, name: str, note: Any, entries: dict[str, Entry]) -
     return Entry(dtype, shape, read)
 
 
-def _header(source: Source) -> tuple[dict[str, Any], int]:
-    """The header's fields, and where the data starts."""
-    from safetensors import SafetensorError, safe_open
+def _json(source: Source, start: int, length: int) -> Any:
+    if length > _LONGEST_HEADER:
+        raise ValueError(f"it is over {_LONGEST_HEADER:,} bytes long")
+    return json.loads(source.copy(start, length).tobytes())
 
-    length = int.from_bytes(source.read(0, 8).tobytes(), "little")
-    source.require(8 + length, "its header")
+
+def _entries(source: Source, fields: dict[str, Any], start: int) -> dict[str, Entry]:
+    """The format demands that the tensors fill the rest of the file, without gaps or overlaps."""
+    entries, spans, end = {}, [], 0
+    for name, field in fields.items():
+        shape, tag = checked_shape(source, name, field["shape"]), field["dtype"]
+        first, stop = map(operator.index, field["data_offsets"])
+        spans.append((first, stop, name))
+        if tag not in _TYPES:
+            entries[name] = unreadable(source, name, shape, f"the toolkit has no dtype for {tag}")
+        elif stop - first == (dtype := _TYPES[tag]).row_size(math.prod(shape)):
+            entries[name] = stored_at(source, dtype, shape, start + first, stop - first)
+        else:
+            raise ValueError(f"{name!r} has {stop - first:,} bytes for {tag} {shape}")
+    for first, stop, name in sorted(spans):
+        if not end == first <= stop:
+            raise ValueError(f"{name!r} does not start where the tensor before it ends")
+        end = stop
+    source.require(start + end, "its last tensor")
+    if start + end < source.size:
+        raise ValueError(f"it leaves {source.size - start - end:,} bytes to no tensor")
+    return entries
+
+
+@contextlib.contextmanager
+def _parsing(source: Source, what: str) -> Iterator[None]:
+    """JSON from a file can have any structure."""
     try:
-        if length > _LONGEST_HEADER:
-            raise ValueError("it is too long")
-        fields = json.loads(source.read(8, length).tobytes())
-        stop = max(
-            (f["data_offsets"][1] for n, f in fields.items() if n != "__metadata__"), default=0
-        )
-        source.require(8 + length + stop, "its last tensor")
-        with safe_open(source.path, "numpy"):
-            return fields, 8 + length
-    except BadFile:
+        yield
+    except FileError:
         raise
-    except (
-        SafetensorError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as e:
-        raise source.damaged(f"its header is not valid ({e})") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise source.damaged(f"{what} is not valid ({error})") from None
 
 
 def load(source: Source) -> TensorFile:
-    fields, start = _header(source)
-    metadata, entries = fields.pop("__metadata__", None) or {}, {}
-    for name, field in fields.items():
-        shape, tag = checked_shape(source, name, field["shape"]), field["dtype"]
-        if tag in _TYPES:
-            at = start + field["data_offsets"][0]
-            entries[name] = stored_at(source, name, _TYPES[tag], shape, at)
-        else:
-            entries[name] = unreadable(source, name, shape, f"the toolkit has no dtype for {tag}")
-    try:
-        notes = json.loads(metadata.pop(KEY, '{"version": 1, "tensors": {}}'))
-        if notes["version"] > VERSION:
-            raise BadFile(f"{source.path} was written by a newer release; upgrade the toolkit")
-        for name, note in notes["tensors"].items():
-            entries[name] = _restored(source, name, note, entries)
-    except BadFile:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise source.damaged(f"its {KEY!r} metadata is not valid ({error})") from None
+    source.require(8, "its header")
+    length = int.from_bytes(source.copy(0, 8).tobytes(), "little")
+    source.require(8 + length, "its header")
+    with _parsing(source, "its header"):
+        fields = _json(source, 8, length)
+        metadata = fields.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise TypeError("its metadata must be strings")
+        entries = _entries(source, fields, 8 + length)
+    if KEY in metadata:
+        with _parsing(source, f"its {KEY!r} metadata"):
+            notes = json.loads(metadata.pop(KEY))
+            if notes["version"] > VERSION:
+                raise BadFile(f"{source.path} was written by a newer release; upgrade the toolkit")
+            for name, note in notes["tensors"].items():
+                entries[name] = _restored(source, name, note, entries)
     return TensorFile("safetensors", entries, metadata)
 
 
 def load_shards(source: Source) -> TensorFile:
     """The tensors that an index such as model.safetensors.index.json lists."""
     try:
-        homes = json.loads(source.read(0, min(source.size, _LONGEST_HEADER)).tobytes())[
-            "weight_map"
-        ]
+        homes = _json(source, 0, source.size)["weight_map"]
         paths = {home: Path(home) for home in homes.values()}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise BadFile(
@@ -174,13 +193,13 @@ def _parts(name: str, dtype: DType, shape: Shape) -> Iterator[_Part]:
     elif codes.block_size > 1:
         yield _Part(name, SCALARS["uint8"], (codes.row_size(math.prod(shape)),))
     else:
-        yield _Part(name, SCALARS[codes.numpy.name], shape)
+        yield _Part(name, SCALARS["int64"] if codes.name == "int48" else storage(codes), shape)
     if isinstance(dtype, Affine):
         yield _Part(f"{name}:scale", FLOAT32, dtype.scale_shape(shape))
         yield _Part(f"{name}:zero_point", SCALARS["int32"], dtype.scale_shape(shape))
 
 
-def write(file: IO[bytes], entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
+def write(file: BinaryIO, entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
     for key, value in metadata.items():
         if not isinstance(value, str):
             raise BadType(f"safetensors metadata holds only strings; {key!r} is {value!r:.80}")
@@ -192,7 +211,7 @@ def write(file: IO[bytes], entries: dict[str, Entry], metadata: dict[str, Any]) 
     for name, (dtype, shape, _) in entries.items():
         assert dtype
         parts[name] = list(_parts(name, dtype, shape))
-        if dtype != parts[name][0].dtype:
+        if dtype is not parts[name][0].dtype:
             notes[name] = {"dtype": _describe(dtype), "shape": shape}
     if notes:
         metadata = metadata | {KEY: json.dumps({"version": VERSION, "tensors": notes})}
@@ -207,12 +226,19 @@ def write(file: IO[bytes], entries: dict[str, Entry], metadata: dict[str, Any]) 
         fields[part.name]["data_offsets"] = start, end
     header = json.dumps(fields, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
+    if len(header) > _LONGEST_HEADER:
+        raise BadValue(
+            f"a header may take {_LONGEST_HEADER:,} bytes; save long metadata as tensors"
+        )
     base = file.write(len(header).to_bytes(8, "little") + header)
+    reserve(file, base + end)
+    written = 0
     for name, entry in entries.items():
         tensor = entry.read()
-        arrays = [stored(tensor)]
-        if isinstance(tensor.dtype, Affine):
-            arrays += [tensor.dtype.scale, tensor.dtype.zero_point]
-        for part, array in zip(parts[name], arrays, strict=True):
-            file.seek(base + fields[part.name]["data_offsets"][0])
-            file.write(array.reshape(-1).data)
+        scales = map(borrow, scale_buffers(tensor.dtype, "cpu"))
+        for part, each in zip(parts[name], (tensor, *scales), strict=True):
+            start, stop = fields[part.name]["data_offsets"]
+            if start != written:  # a seek empties the file's buffer
+                file.seek(base + start)
+            write_data(file, each)
+            written = stop

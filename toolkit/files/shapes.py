@@ -24,14 +24,14 @@ _SYNONYMS = {"batch": "b", "batches": "b", "batch_size": "b"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_\s])\d{3}(\1\d{3})*")
 # A spreadsheet's errors begin like a comment, and must not hide their line.
 _COMMENT = r"(//|#(?!([A-Z/0]+[!?]|N/A|#+)\s*[,;\t]\s*[\d#]|[A-Z/0]+!|N/A))"
-_MOST_BYTES, _LONGEST_LINE = 1 << 28, 4096
+_MOST_BYTES, _LONGEST_LINE = 1 << 20, 4096
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = 1 << 28) -> str:
     source = Source(path)
-    if source.size > _MOST_BYTES:
-        raise BadFile(f"{path} has {source.size:,} bytes, and a table may have {_MOST_BYTES:,}")
-    text = source.read(0, source.size).tobytes().decode("utf-8-sig", errors="replace")
+    if source.size > most:
+        raise BadFile(f"{path} has {source.size:,} bytes, and such a table may have {most:,}")
+    text = source.copy(0, source.size).tobytes().decode("utf-8-sig", errors="replace")
     if "\0" in text:
         raise BadFile(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'")
     return text
@@ -85,7 +85,8 @@ def _records(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each data line's number and cells. A header names the columns, or else their count does."""
     known, needed = layouts[max(layouts)], layouts[min(layouts)]
-    numbered = list(enumerate(re.split(r"\r\n|\r|\n", read_text(path).rstrip("\x1a")), 1))
+    text = read_text(path, _MOST_BYTES).rstrip("\x1a")
+    numbered = list(enumerate(re.split(r"\r\n|\r|\n", text), 1))
     for number in (number for number, line in numbered if len(line) > _LONGEST_LINE):
         raise _fault(path, number, f"it is over {_LONGEST_LINE:,} characters long")
     lines = [(number, cells) for number, line in numbered if (cells := _cells(line))]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ..backends.host import needs_room
 from ..dtypes import dtype as as_dtype
 from ..errors import BadFile, BadType, BadValue, ToolkitError
 from ..ops.storage import borrow, check_blocks
-from .disk import Source, as_path, replacing
+from .disk import Source, as_path, changed, replacing
 from .mapping import Entry, TensorFile
 
 _PICKLE = "is a pickle, which could run code when loaded; use a .safetensors file"
@@ -21,6 +24,7 @@ _FOREIGN = {
     b"\x1f\x8b": "is compressed with gzip; unpack it first",
     **{b"\x80" + bytes([protocol]): _PICKLE for protocol in (2, 3, 4, 5)},
 }
+_UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def load(path: Any, *, dtype: Any = None, copy: bool = True) -> Any:
@@ -30,14 +34,32 @@ def load(path: Any, *, dtype: Any = None, copy: bool = True) -> Any:
     says what the raw bits in a .npy file mean; for .npz it is a dict by name. With `copy=False`,
     tensors read the mapped file in place where they can.
     """
+    if os.path.isdir(path := as_path(path)):
+        from .safetensors import find_in
+
+        path = find_in(path)
+    loaded = _load(source := Source(path, mapped=not copy), dtype)
+    if isinstance(loaded, TensorFile):
+        loaded.reopening = _reopen, (path.absolute(), dtype, copy, source.size, source.modified)
+    return loaded
+
+
+def _reopen(path: Path, dtype: Any, copy: bool, *status: int) -> TensorFile:
+    file = load(path, dtype=dtype, copy=copy)
+    if not isinstance(file, TensorFile) or not file.reopening or file.reopening[1][3:] != status:
+        raise changed(path)
+    return file
+
+
+@needs_room
+def _load(source: Source, dtype: Any) -> Any:
     from . import gguf, npy, safetensors
 
-    path = as_path(path)
-    source = Source(safetensors.find_in(path) if os.path.isdir(path) else path, mapped=not copy)
-    start = source.read(0, min(source.size, 64)).tobytes()
+    path, start = source.path, source.copy(0, min(source.size, 64)).tobytes()
     if start.startswith(npy.MAGIC):
         return npy.load(source, None if dtype is None else as_dtype(dtype))
-    if start.startswith((b"PK\3\4", b"PK\5\6")):
+    is_safetensors = start[4:9] == b"\0\0\0\0{"  # its first bytes are a length, and spell anything
+    if start.startswith((b"PK\3\4", b"PK\5\6")) and not is_safetensors:
         if not isinstance(dtype, Mapping | None):
             raise BadType(f"{path} holds several arrays, so dtype= is a dict by name")
         return npy.load_archive(source, {n: as_dtype(d) for n, d in (dtype or {}).items()})
@@ -45,13 +67,13 @@ def load(path: Any, *, dtype: Any = None, copy: bool = True) -> Any:
         raise BadValue(f"dtype= is for .npy and .npz files, and {path} is neither; use .astype()")
     if start.startswith(gguf.MAGIC):
         return gguf.load(source)
-    if start[4:9] == b"\0\0\0\0{":
+    if is_safetensors:
         return safetensors.load(source)
-    if source.path.suffix == ".json":
+    if path.suffix == ".json":
         return safetensors.load_shards(source)
     causes = (cause for sign, cause in _FOREIGN.items() if start.lstrip().lower().startswith(sign))
     other = "is truncated, or not a .npy, .npz, .safetensors or .gguf file" if start else "is empty"
-    raise BadFile(f"{source.path} {next(causes, other)}")
+    raise BadFile(f"{path} {next(causes, other)}")
 
 
 def _entry(name: str, value: Any) -> Entry:
@@ -66,7 +88,7 @@ def _check_names(names: Any) -> None:
     for name in names:
         if not isinstance(name, str):
             raise BadType(f"names in a file are strings; got {name!r}")
-        if any(c == "\0" or "\ud800" <= c <= "\udfff" for c in name):
+        if _UNWRITABLE.search(name):
             raise BadValue(f"the name {name!r} has a character that files cannot hold")
 
 
@@ -85,7 +107,7 @@ def save(path: Any, tensors: Any, *, metadata: Mapping[str, Any] | None = None) 
         if isinstance(tensors, Mapping) or metadata:
             raise BadType(f"{path} can hold one tensor and nothing else; save to .safetensors")
         with replacing(path) as file:
-            return npy.write(file, path.name, _entry(path.name, tensors).read())
+            return npy.write(file, path.name, _entry(path.name, tensors))
     if kind not in writers:
         raise BadValue(f"the name {path} must end in .npy, .npz, .safetensors or .gguf")
     if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):

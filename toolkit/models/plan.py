@@ -58,10 +58,8 @@ def other_bytes(llama: Llama) -> int:
     """The size of a saved file without its matrices."""
     formats = dict.fromkeys(llama.matrices, FLOAT32)
     file = _file(llama, formats, iter(()).__next__, "float32")
-    header = gguf.padded(
-        len(gguf.header(file.entries, file.metadata)), gguf.alignment(file.metadata)
-    )
-    return header + sum(stored_bytes(llama, name, FLOAT32) for name in file if name not in formats)
+    _, size = gguf.header(file.entries, file.metadata)
+    return size - sum(stored_bytes(llama, name, FLOAT32) for name in formats)
 
 
 class Plan(Shown):

@@ -9,6 +9,7 @@ from toolkit.backends.cpu import jit, runtime
 from toolkit.kernel import F32, I8, I32, U8, U16, U32, isa, math, transpose
 from toolkit.kernel.eager import EagerBuilder
 from toolkit.kernel.llvm import LLVMBuilder
+from toolkit.kernel.math import to_integer
 
 SIZE = 48
 LEVELS, BYTES = np.linspace(-1, 2, 16, dtype="f4") ** 3, np.float32(np.arange(16) ** 2 - 100)
@@ -32,7 +33,7 @@ LANEWISE = [
     (lambda k, x, n: (x * 3 - 1) / (2 + abs(x)), lambda x, n: (x * 3 - 1) / (2 + abs(x))),
     (lambda k, x, n: k.fma(x, x, -(x * x)), lambda x, n: x.astype("f8") ** 2 - x * x),
     (lambda k, x, n: k.clip(-x, -1, 2), lambda x, n: np.clip(-x, -1, 2)),
-    (lambda k, x, n: k.round_away(x), lambda x, n: np.sign(x) * np.floor(abs(x) + 0.5)),
+    (lambda k, x, n: to_integer(x, "away"), lambda x, n: np.sign(x) * np.floor(abs(x) + 0.5)),
     (lambda k, x, n: k.call("rint", x), lambda x, n: np.rint(x)),
     (lambda k, x, n: k.call("sqrt", abs(x)), lambda x, n: np.sqrt(abs(x))),
     (lambda k, x, n: x.cast(I32), lambda x, n: np.trunc(x)),

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ..dtypes import Affine, DType, Scalar
-from ..kernel import BOOL, F32, F64, I32, U32, Value, math
+from ..kernel import BOOL, F32, F64, I32, I64, U32, U64, Value, math
 from ..kernel.llvm import LLVMBuilder
 from . import integer
+
+_LONG_INTEGERS = (I32, U32, I64, U64)  # which float32 cannot hold
 
 
 class Cast(NamedTuple):
@@ -53,9 +56,9 @@ def to_affine(
     low, high = (k.fma(x, inverse * (1 + slack), math.ROUNDER) for slack in (-(2**-22), 2**-22))
     excess = k.constant(math.ROUNDER, F32).view(I32) - (0 if zero_point is None else zero_point)
     storage, gap = dtype.storage, (high - low).view(I32)
-    codes = k.variable(k.clip(low.view(I32) - excess, storage.min, storage.max).cast(storage.word))
+    codes = k.variable(storage.saturate(low.view(I32) - excess))
     failed = k.variable(k.constant(False, BOOL))
-    with k.when(k.any(functools.reduce(operator.or_, _registers(gap)).ne(0))):
+    with k.when(k.any(_folded(operator.or_, lambda part: part, gap).ne(0))):
         codes.value, nans = divided()
         failed.value = k.any(nans)
     return codes.value, failed.value
@@ -70,20 +73,22 @@ def to_scalar(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
         return _float_to_integer(x, scalar, cast)
     if scalar.is_integer:
         return _integer_to_integer(x, scalar, cast.saturate), math.isnan(x)
-    value = _rounded_to_odd(x) if scalar.minifloat else x.cast(scalar.compute)
+    value = x.cast(scalar.compute)
+    if scalar.minifloat and (x.type == F64 or scalar.max > 2**24 and x.type in _LONG_INTEGERS):
+        value = _rounded_to_odd(x)
     if cast.saturate:
         value = value if has_nan(scalar) else _without_nan(value)
         value = math.bounded(value, scalar.min, scalar.max)
     return scalar.encode(value), _nans(x)
 
 
-def _registers(x: Value) -> list[Value]:
-    return [x[at : at + 8] for at in range(0, x.lanes, 8)]
+def _folded(combine: Callable[..., Value], test: Callable[[Value], Value], x: Value) -> Value:
+    """A test's results in one register, which is cheaper to look at than a lane for each value."""
+    return functools.reduce(combine, (test(x[at : at + 8]) for at in range(0, x.lanes, 8)))
 
 
 def _nans(x: Value) -> Value:
-    """Folded to one register, since a single comparison can test two."""
-    return functools.reduce(operator.or_, (math.isnan(part) for part in _registers(x)))
+    return _folded(operator.or_, math.isnan, x)
 
 
 def _without_nan(x: Value) -> Value:
@@ -91,19 +96,23 @@ def _without_nan(x: Value) -> Value:
 
 
 def _float_to_integer(x: Value, scalar: Scalar, cast: Cast) -> tuple[Value, Value]:
-    k, whole = x.k, math.to_integer(x, cast.rounding or "trunc")
-    low, beyond = float(scalar.min), float(scalar.max + 1)  # powers of two, so exact
-    fits = (whole >= low) & (whole < beyond)
-    result = k.where(fits, whole, 0).cast(I32 if scalar.bits < 32 else scalar.compute)
-    if cast.saturate:
-        result = k.where(whole >= beyond, scalar.max, k.where(whole < low, scalar.min, result))
-    return result.cast(scalar.word), ~fits
+    k, real, wide = x.k, x.type.type, I32 if scalar.bits < 32 else scalar.compute
+    x = math.to_integer(x, cast.rounding) if cast.rounding else x  # converting truncates
+    below = min(real(scalar.min - 1), np.nextafter(real(scalar.min), real(-np.inf)))
+    beyond = real(scalar.max + 1)  # a power of two, so exact
+    fits = _folded(operator.and_, lambda part: (part > below) & (part < beyond), x)
+    if not cast.saturate:  # the codes of a cast that fails are never read
+        return scalar.saturate(x.cast(wide)), ~fits
+    last = np.nextafter(beyond, real(0))
+    whole = k.clip(_without_nan(x), scalar.min, last).cast(wide)
+    if int(last) < scalar.max:
+        whole = k.where(x > last, scalar.max, whole)
+    return scalar.saturate(whole), ~fits
 
 
 def _integer_to_integer(x: Value, scalar: Scalar, saturate: bool) -> Value:
     if saturate:
-        source = np.iinfo(x.type)
-        x = x.k.clip(x, max(source.min, scalar.min), min(source.max, scalar.max))
+        return scalar.saturate(x)
     x, spare = x.cast(scalar.word), 8 * scalar.word.itemsize - scalar.bits
     return (integer.unsigned(x) << spare).view(x.type) >> spare if spare else x
 
@@ -111,13 +120,14 @@ def _integer_to_integer(x: Value, scalar: Scalar, saturate: bool) -> Value:
 def _rounded_to_odd(x: Value) -> Value:
     """A float32 whose last bit is set if it is inexact, so that rounding it again does no harm."""
     k = x.k
-    if x.type == F64:
-        near = x.cast(F32)
-        toward_zero = near.view(U32) - (abs(near.cast(F64)) > abs(x)).cast(U32)
-        return (toward_zero | near.cast(F64).ne(x).cast(U32)).view(F32)
-    if x.type == F32 or x.type.itemsize < 4:
-        return x.cast(F32)
+    if x.type == F64:  # 13 digits: two more than float16's, and bfloat16's subnormals keep them
+        return _sticky(x.view(U64), k.constant(2**40 - 1, U64)).view(F64).cast(F32)
     magnitude, excess = integer.unsigned(integer.absolute(x)), 8 * x.type.itemsize - 24
     dropped = (1 << excess - k.min(k.call("clz", magnitude), excess)) - 1
-    kept = ((magnitude | (magnitude & dropped) + dropped) & ~dropped).cast(F32)
+    kept = _sticky(magnitude, dropped).cast(F32)
     return k.where(x < 0, -kept, kept)
+
+
+def _sticky(bits: Value, dropped: Value) -> Value:
+    """Clears some low bits, and sets the next one if any of them was set."""
+    return (bits | (bits & dropped) + dropped) & ~dropped

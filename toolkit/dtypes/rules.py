@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 
 from ..kernel import F32, I32, Value
+from ..kernel.math import nudged
 from .batch import Batch, inverse, runs
 from .levels import Uniform
 
@@ -41,15 +42,10 @@ def _magnitude(batch: Batch) -> None:
     factor, levels = inverse(scale), code.levels
     batch.store("scale", scale)
     if isinstance(levels, Uniform):
-        batch.assign(0, lambda x: round_away(x * factor) + int(levels.bias) & 255)
+        batch.assign(0, lambda x: nudged(x * factor).cast(I32) + int(levels.bias) & 255)
     else:
         batch.assign(0, lambda x: code.encode(k.clip(x * factor, -1, 1)))
     batch.add_up(scale)
-
-
-def round_away(value: Value) -> Value:
-    just_under_half = 0x3EFFFFFF
-    return (value + (value.view(I32) & -(2**31) | just_under_half).view(F32)).cast(I32)
 
 
 def _reciprocal(batch: Batch) -> None:

@@ -44,6 +44,15 @@ class Scalar(DType):
         """The word for a value of the `compute` type. Only small floats round."""
         return (self.minifloat.encode(value) if self.minifloat else value).cast(self.word)
 
+    def saturate(self, whole: Value) -> Value:
+        """The word of an integer type for its value nearest to an integer of any type."""
+        k, source = whole.k, np.iinfo(whole.type)
+        if self.bits == 8 * self.word.itemsize and source.min < self.min < self.max < source.max:
+            return k.saturate(whole, self.word)
+        if self.is_packed and source.bits > 8 and source.min:
+            return self.saturate(k.saturate(whole, I8))
+        return k.clip(whole, max(source.min, self.min), min(source.max, self.max)).cast(self.word)
+
     def load(
         self, data: Pointer, index: Index, lanes: int = 1, count: Index | None = None
     ) -> Value:
@@ -56,6 +65,13 @@ class Scalar(DType):
             pairs = data.load(index // 2, lanes // 2, None if count is None else (count + 1) // 2)
             codes = ((pairs.cast(U16) | pairs.cast(U16) << 4) & 0x0F0F).view(U8)
             return (codes ^ 8).view(I8) - 8 if self.kind == "i" else codes
+        if self.bits == 6 and lanes >= 4 and index.lanes == 1 and count is None:
+            # Two loads that overlap: three quarters of a vector is no width that OpenCL has.
+            head, tail = (data.load(index // 4 * 3 + at, lanes // 2) for at in (0, lanes // 4))
+            bit = 6 * np.arange(lanes)
+            picks = (at + lanes // 4 * (at >= lanes // 2) for at in (bit // 8, (bit + 5) // 8))
+            low, high = (head.shuffle(each, tail).cast(U16) for each in picks)
+            return ((low | high << 8) << 10 - bit % 8 >> 10).cast(U8)
         first = (index + k.iota(lanes, k.index) if index.lanes == 1 else index) * self.bits
         low, high = (data.load(at // 8, 1, count) for at in (first, first + (self.bits - 1)))
         codes = (low.cast(I32) | high.cast(I32) << 8) >> (first % 8).cast(I32)

@@ -183,6 +183,10 @@ class Builder(ABC):
         """The nearest value in a range; `low` for NaN."""
         return self.min(self.max(value, low), high)
 
+    def saturate(self, value: Value, type: Type) -> Value:
+        """An integer as a narrower type: the nearest value that this holds."""
+        return self.clip(value, np.iinfo(type).min, np.iinfo(type).max).cast(type)
+
     def fma(self, a: Any, b: Any, c: Any) -> Value:
         """`a * b + c`, rounded once."""
         return self.call("fma", *self.unify(a, b, c))
@@ -191,12 +195,6 @@ class Builder(ABC):
         """`a * b + c`, fused only where that is faster."""
         a, b, c = self.unify(a, b, c)
         return self.call("mad", a, b, c) if a.type.kind == "f" else a * b + c
-
-    def round_away(self, value: Value) -> Value:
-        """The nearest integer, with ties away from zero."""
-        almost_half = np.nextafter(value.type.type(0.5), value.type.type(0))
-        nudge = self.where(value < 0, self.constant(-almost_half, value.type), almost_half)
-        return self.call("trunc", value + nudge)
 
     def join(self, parts: Sequence[Value]) -> Value:
         """Equal vectors end to end; there must be a power of two of them."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from .builder import COMPARISONS, Builder, Variable
 from .isa import Isa
-from .value import BOOL, F32, I32, I64, U8, U16, Pointer, Type, Value
+from .value import BOOL, F32, I8, I16, I32, I64, U8, U16, U32, Pointer, Type, Value
 
 _SPELLINGS = {  # for floats, signed and unsigned integers
     "+": ("fadd", "add", "add"),
@@ -212,7 +212,26 @@ class LLVMBuilder(Builder):
     def _change(self, how: str, value: Value, type: Type, lanes: int) -> Value:
         return self.emit(f"{how} {operand(value)} to {spell(type, lanes)}", type, lanes)
 
+    def _packs(self, value: Value, type: Type) -> bool:
+        """Whether `saturate` beats LLVM, which reorders the lanes after each of AVX2's packs."""
+        four_registers = value.type in (I32, U32) and value.lanes % 32 == 0
+        return four_registers and type in (I8, U8) and self.isa.has("avx2") and self.isa.lanes == 8
+
+    def saturate(self, value: Value, type: Type) -> Value:
+        if value.type != I32 or not self._packs(value, type):
+            return super().saturate(value, type)
+
+        def packed(name: str, type: Type, parts: list[Value]) -> list[Value]:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            return [self.intrinsic(f"x86.avx2.{name}", a.view(type), a, b) for a, b in pairs]
+
+        words = packed("packssdw", I16, [value[at : at + 8] for at in range(0, value.lanes, 8)])
+        parts = packed("packsswb" if type == I8 else "packuswb", type, words)
+        return self.join([p.view(I32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).view(type) for p in parts])
+
     def convert(self, value: Value, type: Type) -> Value:
+        if self._packs(value, type):
+            return self.saturate(value.view(I32) & 255, U8).view(type)
         old, wider = value.type, type.itemsize > value.type.itemsize or value.type == BOOL
         if old.kind == "f":
             resize = "fpext" if wider else "fptrunc"

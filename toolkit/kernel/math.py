@@ -14,7 +14,7 @@ import numpy as np
 from .llvm import LLVMBuilder
 from .value import BOOL, F32, F64, I32, U32, Value
 
-ROUNDINGS = {"even": "rint", "away": "", "trunc": "trunc", "floor": "floor", "ceil": "ceil"}
+ROUNDINGS = {"even": "rint", "away": "trunc", "trunc": "trunc", "floor": "floor", "ceil": "ceil"}
 ROUNDER = 1.5 * 2**23  # adding it leaves a small number's nearest integer in the low bits
 _LN2_HIGH = 355 / 512  # so short that its products with exponents are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -24,7 +24,13 @@ _LARGE_ANGLE = 1e5  # beyond it, those three parts of pi / 2 are too few
 
 def to_integer(x: Value, rounding: str) -> Value:
     """The integer that `x` rounds to, as a float."""
-    return x.k.round_away(x) if rounding == "away" else x.k.call(ROUNDINGS[rounding], x)
+    return x.k.call(ROUNDINGS[rounding], nudged(x) if rounding == "away" else x)
+
+
+def nudged(x: Value) -> Value:
+    """A number that truncates to the integer nearest to `x`, with ties away from zero."""
+    almost_half = np.nextafter(x.type.type(0.5), x.type.type(0))
+    return x + with_sign(x.k.constant(almost_half, x.type), x)
 
 
 def isnan(x: Value) -> Value:

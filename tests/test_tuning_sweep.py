@@ -14,6 +14,7 @@ from tuning_kernels import normal
 import toolkit as tk
 from toolkit.backends.cpu import elementwise, runtime
 from toolkit.errors import BadFile, BadType, BadValue
+from toolkit.tuning import host
 from toolkit.tuning.runner import beats
 from toolkit.tuning.space import Space
 
@@ -298,8 +299,6 @@ def test_a_sweep_with_nothing_right_says_why():
 
 
 def test_timing_waits_for_the_threads_that_a_reference_left_spinning(monkeypatch):
-    from toolkit.tuning import machine
-
     clock = {"used": 0.0, "spins": 0}
 
     def sleep(seconds):
@@ -311,6 +310,6 @@ def test_timing_waits_for_the_threads_that_a_reference_left_spinning(monkeypatch
         return np.zeros(1)
 
     fake = type("Clock", (), {"sleep": sleep, "process_time": lambda: clock["used"]})
-    monkeypatch.setattr(machine, "time", fake)
+    monkeypatch.setattr(host, "time", fake)
     runs = tk.sweep(lambda: np.full(1, clock["spins"], float), reference=reference, isolate=False)
     assert list(runs.table["status"]) == ["ok"]

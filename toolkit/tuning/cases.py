@@ -25,7 +25,7 @@ from ..tensor import Tensor
 from . import tuned
 from .arguments import converted, reshaped
 from .checks import Expected, rms
-from .machine import await_rest, host_lock
+from .host import await_rest, host_lock
 from .operands import Operand, is_data
 from .space import Point
 from .subject import Subject, called, names

@@ -53,8 +53,8 @@ def _headers(source: str, folders: Sequence[Path], found: dict[Path, str]) -> di
     return found
 
 
-def _defines(config: Mapping[str, Any]) -> str:
-    lines = []
+def _defines(config: Mapping[str, Any]) -> dict[str, str]:
+    defines = {}
     for name, value in config.items():
         text = str(int(value) if isinstance(value, bool | np.bool_) else value)
         plain = isinstance(value, int | float | str | np.generic) and text.isprintable()
@@ -62,8 +62,17 @@ def _defines(config: Mapping[str, Any]) -> str:
             raise BadConfig(
                 f"a define is a name, and a number or a line of text; got {name!r}: {value!r}"
             )
-        lines.append(f"#define {name} {text}\n")
-    return "".join(lines) + "#line 1\n"
+        defines[name] = text
+    return defines
+
+
+def _may_read(code: str, name: str) -> bool:
+    """Whether the preprocessor could meet a name: in the code, in a header, or by pasting."""
+    code = re.sub(r"\\\s*\n", "", code)
+    if name in code or "include" in code:
+        return True
+    pieces = {word for word in re.findall(r"\w+", code) if word in name}
+    return "##" in code and bool(re.fullmatch(f"({'|'.join([*pieces, '[0-9]'])})+", name))
 
 
 def _dimensions(size: Any) -> tuple[int, ...]:
@@ -164,10 +173,15 @@ class OpenCLKernel(UserKernel):
             local = _dimensions([values.get(name, size) for name, size in pairs])
         return whole, local
 
+    def defines(self, config: Mapping[str, Any]) -> dict[str, str]:
+        every = _defines(config)
+        code = "\n".join([self.source, *self.options, *every.values()])
+        return {name: text for name, text in every.items() if _may_read(code, name)}
+
     def program(self, device: str, config: Mapping[str, Any]) -> tuple[str, Any, list[str]]:
         """The full source, the kernel, and its parameters' types."""
-        used = {k: v for k, v in config.items() if k not in LOCAL_SIZES or k in self.source}
-        text, on = _defines(used) + self.source, runtime.device(device)
+        lines = [f"#define {name} {text}\n" for name, text in self.defines(config).items()]
+        text, on = "".join([*lines, "#line 1\n", self.source]), runtime.device(device)
         if (key := (device, text, self.identity())) not in self._programs:
             quiet = warnings.catch_warnings(action="ignore")
             try:

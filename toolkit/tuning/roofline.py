@@ -13,6 +13,7 @@ from .. import backends
 from ..errors import BadValue
 from . import machine, tuned
 from .display import Shown
+from .host import host_lock
 from .store import Store
 from .timing import Timer, Timing
 
@@ -73,7 +74,7 @@ def _measure(device: str) -> dict[str, Any]:
     bandwidth, peaks = dict.fromkeys(spans, 0.0), dict[str, float]()
     work = [(bandwidth, level, probes.reading(device, span)) for level, span in spans.items()]
     work += [(peaks, family, probe) for family, probe in probes.arithmetic(device)]
-    with machine.host_lock(alone=True):
+    with host_lock(alone=True):
         for found, name, probe in work * _ROUNDS:
             found[name] = max(found.get(name, 0), _rate(*probe))
     rates = list(bandwidth.values())  # data that fits one level also fits the next

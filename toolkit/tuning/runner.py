@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 import statistics
 import time
@@ -80,7 +81,7 @@ class Runner:
                 self.cases.release()
 
     def _cancel(self) -> None:
-        for lane in self._pool:
+        for lane in (self._inline, *self._pool):
             lane.cancel()
 
     def stop(self) -> None:
@@ -186,11 +187,14 @@ class Runner:
             lanes = self._lanes(needed[0])
             cutoffs = self._cutoffs.setdefault(row["case"], {}) if self.drops_slow else {}
             if lanes[0] is self._inline:
-                yield self._finish(row | self._inline.measure(*needed, _SAMPLING, cutoffs))
+                row |= self._inline.measure(*needed, _SAMPLING, cutoffs)
+                if row["status"] != "lost":
+                    yield self._finish(row)
                 continue
             lane = next(x for x in lanes if all(x is not busy for _, busy in flying.values()))
             lane.timeout = self.timeout
-            flying[self._threads.submit(lane.measure, *needed, _SAMPLING, cutoffs)] = row, lane
+            task = contextvars.copy_context().run, lane.measure, *needed, _SAMPLING, cutoffs
+            flying[self._threads.submit(*task)] = row, lane
             if len(flying) == len(lanes):
                 yield from self._land(flying, deadline)
         while flying:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .machine import host_lock
+from .host import host_lock
 from .space import Grid, Point, Space
 from .trials import Row
 

@@ -30,6 +30,10 @@ class UserKernel:
         """Compile, and launch nothing."""
         raise NotImplementedError
 
+    def defines(self, config: Mapping[str, Any]) -> dict[str, str]:
+        """What the source may read of a config. Configs that agree on it share a build."""
+        raise NotImplementedError
+
     def identity(self) -> str:
         """All that the kernel's code follows from, apart from its config."""
         raise NotImplementedError

@@ -15,7 +15,7 @@ from .. import backends, plans
 from ..backends import HOST
 from ..errors import BadType, BadValue
 from .display import Shown, duration, settings
-from .machine import await_rest
+from .host import await_rest
 from .subject import Subject
 
 _SHORTEST_SAMPLE = 1e-4  # seconds; it hides the clock's own cost

@@ -30,7 +30,10 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 31
 
 
 class Failed(Exception):
-    """A trial's `status`, its `reason`, and what else is known."""
+    """A trial's `status`, its `reason`, and what else is known.
+
+    A `passing` failure may be the machine's, such as a lack of memory, so a rerun tries again.
+    """
 
     def __init__(self, status: str, reason: str, spoils: bool = False, **known: Any) -> None:
         self.row: Row = {"status": status, "reason": reason, **known}
@@ -45,7 +48,8 @@ def failure(error: BaseException, is_known: bool) -> Failed:
         return Failed("build error", str(error))
     if isinstance(error, (BadValue, BadType) if is_known else BadConfig):
         return Failed("invalid", str(error))
-    return Failed("error", f"{type(error).__name__}: {error}", isinstance(error, DeviceError))
+    reason = f"{type(error).__name__}: {error}"
+    return Failed("error", reason, isinstance(error, DeviceError), passing=True)
 
 
 @contextlib.contextmanager
@@ -83,7 +87,8 @@ class Station:
         with settings(trial):
             return machine.hardware(device), machine.environment(device)
 
-    def load(self, case: Case | bytes) -> None:
+    def load(self, case: Case | bytes) -> bool:
+        """Returns whether pausing this process would pause a call. A GPU would carry on."""
         self.case = case = pickle.loads(case) if isinstance(case, bytes) else case
         self.subject = Subject(case.function, (), {})
         written = [n for n in case.arguments if n in (*case.outputs, *case.updates)]
@@ -99,6 +104,7 @@ class Station:
         values = case.arguments | {name: each.value for name, each in self.guarded.items()}
         self.args = [value for name, value in values.items() if isinstance(name, int)]
         self.keywords = {name: value for name, value in values.items() if isinstance(name, str)}
+        return self.subject.is_known and machine.is_processor(case.device)
 
     @staticmethod
     def _poison(operand: Operand, want: Any) -> np.ndarray:
@@ -213,7 +219,6 @@ class Station:
             "gflops": flops / max(found.median, 1e-12) / 1e9,
             "gbps": found.gbps,
             "pack_share": found.pack / max(found.kernel + found.pack, 1e-12),
-            "compile_seconds": found.compile_seconds,
         }
 
     def race(self, trials: Sequence[Trial], seconds: float) -> list[list[float]]:

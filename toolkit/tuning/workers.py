@@ -11,7 +11,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -19,12 +20,12 @@ from typing import Any
 import cloudpickle
 
 from ..errors import DeviceError
-from . import machine
+from . import host
 from .cases import Case, Trial
-from .machine import host_lock
 from .trials import Failed, Row, Station
 
 _PATIENCE = 120  # seconds for what the timeout does not cover: starting, loading and building
+_GLANCE = 0.05  # seconds between looks at whether a worker is paused
 
 
 class Lane:
@@ -33,7 +34,10 @@ class Lane:
     def __init__(self, timeout: float) -> None:
         self.timeout, self._station, self.loaded = timeout, Station(), ""
         self._environments: dict[Any, tuple[str, str]] = {}
-        self.cancelled = False
+        self.cancelled = self._pausable = False
+        self._time_paused = 0.0
+
+    _pause: Any = None
 
     def start(self) -> None:
         """Get ready, without waiting."""
@@ -61,22 +65,35 @@ class Lane:
     def _load(self, case: Case) -> None:
         if self.loaded != case.key:
             self.loaded = ""
-            self._ask(_PATIENCE, "load", self._packed(case))
+            self._pausable = self._ask(_PATIENCE, "load", self._packed(case))
             self.loaded = case.key
+
+    def _turn(self, alone: bool = False, pausable: bool = False) -> Any:
+        return host.host_lock(alone, lambda: self.cancelled, self._pause if pausable else None)
+
+    def _check(self, case: Case, trial: Trial, row: Row) -> None:
+        """Add to the row as it goes, so that a failure still says where it ran."""
+        self.start()
+        with self._turn(pausable=True):
+            row["hardware"], row["environment"] = self.environment(case.device, trial)
+            self._load(case)
+            paused = self._time_paused
+            building = self._ask(max(self.timeout, _PATIENCE), "build", trial)
+        with self._turn(pausable=self._pausable):
+            row |= self._ask(self.timeout, "check", trial)
+        row["compile_seconds"] += building - (self._time_paused - paused)
 
     def measure(self, case: Case, trial: Trial, seconds: float, cutoffs: dict[str, float]) -> Row:
         """Check, then time. Past its hardware's cutoff, a call is not worth more samples."""
         row: Row = {"host": socket.gethostname()}
         try:
-            row["hardware"], row["environment"] = self.environment(case.device, trial)
-            with host_lock(alone=False):
-                self._load(case)
-                building = self._ask(max(self.timeout, _PATIENCE), "build", trial)
-                row |= self._ask(self.timeout, "check", trial)
-            with host_lock(alone=True):
+            self._check(case, trial, row)
+            with self._turn(alone=True):
                 cutoff = cutoffs.get(row["hardware"], math.inf)
                 row |= self._ask(5 * self.timeout + seconds, "time", seconds, cutoff)
-            row["compile_seconds"] += building
+            row["compile_seconds"] = max(row["compile_seconds"] - row["seconds"], 0)
+        except host.Cancelled:
+            row |= {"status": "lost", "reason": "stopped"}
         except Failed as failed:
             row |= failed.row
             if failed.spoils:
@@ -88,11 +105,12 @@ class Lane:
         try:
             if self.environment(case.device, trials[0])[0] != hardware:
                 return None
-            with host_lock(alone=True):
-                self._load(case)
-                deadline = (_PATIENCE + 16 * self.timeout) * len(trials)
+            for trial in trials:  # a finalist may come from the database, or another worker
+                self._check(case, trial, {})
+            with self._turn(alone=True):
+                deadline = (seconds + 16 * self.timeout) * len(trials)
                 return self._ask(deadline, "race", trials, seconds)
-        except Failed:
+        except (Failed, host.Cancelled):
             self.close()
             return None
 
@@ -101,16 +119,16 @@ class Worker(Lane):
     """Runs them in a process of its own, which is started again after a crash or a hang."""
 
     _process: subprocess.Popen[bytes] | None = None
+    _is_paused = False
 
     def start(self) -> None:
         if self._process:
             return
         # This shell kills its group when we close its input or die, whatever the worker is doing.
-        self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
-        )
+        reap = ["/bin/sh", "-c", "trap '' HUP; read _; kill -s KILL 0"]
+        self._reaper = subprocess.Popen(reap, stdin=subprocess.PIPE, process_group=0)
         self._pipe, theirs = Pipe()
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._errors = tempfile.TemporaryFile(dir=host.scratch())  # noqa: SIM115
         script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w.serve()"
         with theirs:
             self._process = subprocess.Popen(
@@ -123,9 +141,26 @@ class Worker(Lane):
     def _packed(self, case: Case) -> bytes:
         return case.pickled
 
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        """Freeze the worker, and any compiler that it has started. The reaper stays awake."""
+        self._is_paused, start = True, time.perf_counter()
+        try:
+            os.killpg(self._reaper.pid, signal.SIGSTOP)
+            self._reaper.send_signal(signal.SIGCONT)
+            yield
+        finally:
+            os.killpg(self._reaper.pid, signal.SIGCONT)
+            self._is_paused = False
+            self._time_paused += time.perf_counter() - start
+
     def _receive(self, deadline: float, doing: str) -> Any:
-        if not self._pipe.poll(min(deadline, 1e6)):
-            raise Failed("timeout", f"{doing} took over {deadline:g} s", True, timeout=self.timeout)
+        left = deadline
+        while not self._pipe.poll(step := min(left, _GLANCE)):
+            left -= 0 if self._is_paused else step
+            if left <= 0:
+                reason = f"{doing} took over {deadline:g} s"
+                raise Failed("timeout", reason, True, timeout=self.timeout)
         return self._pipe.recv()
 
     def _ask(self, deadline: float, step: str, *args: Any) -> Any:
@@ -154,7 +189,7 @@ class Worker(Lane):
         reason = f"the worker died: {cause}. {said}".strip()
         if not self._ready and not self.cancelled:
             return DeviceError(f"a worker cannot start; {reason}")
-        return Failed("crash", reason, True)
+        return Failed("crash", reason, True, passing=code == -signal.SIGKILL)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -174,7 +209,7 @@ class Worker(Lane):
 def serve() -> None:
     pipe, station = Connection(int(sys.argv[1])), Station()
     os.set_inheritable(pipe.fileno(), False)
-    machine.inside.trial = True
+    host.inside.set(True)
     pipe.send(True)
     while True:
         message = pipe.recv_bytes()

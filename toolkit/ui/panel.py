@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..errors import ToolkitError
-from ..tuning.machine import host_lock
+from ..tuning.host import host_lock
 from .background import Job, Latest
 from .notes import alert
 from .plots.style import SIZE

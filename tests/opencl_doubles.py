@@ -1,12 +1,23 @@
-"""Guard zones around OpenCL buffers."""
+"""Guard zones around OpenCL buffers, and a device that passes for a GPU."""
+
+import copy
+import functools
 
 import numpy as np
 import pyopencl as cl
 
 from toolkit.backends.opencl import runtime
 from toolkit.backends.opencl.memory import image as _image
+from toolkit.kernel.opencl import OpenCLBuilder
 
 ZONE = 4096
+
+
+@functools.cache
+def as_gpu(on):
+    gpu = copy.copy(on)
+    vars(gpu).update(is_cpu=False, lanes=1, has_local_memory=True, builder=OpenCLBuilder)
+    return gpu
 
 
 class Guards:

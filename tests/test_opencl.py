@@ -39,8 +39,7 @@ def on(opencl, monkeypatch):
 @pytest.fixture
 def gpu(on, monkeypatch):
     """Kernels and defaults as a GPU gets them, whatever the device is."""
-    for name, value in {"is_cpu": False, "lanes": 1, "has_local_memory": True}.items():
-        monkeypatch.setattr(on, name, value)
+    monkeypatch.setitem(runtime._devices, on.name, opencl_doubles.as_gpu(on))
 
 
 def side(rng, dtype, shape, along_k=True):

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from . import permutes
 from .builder import COMPARISONS, Builder, Variable
 from .isa import Isa
 from .value import BOOL, F32, I8, I16, I32, I64, U8, U16, U32, Pointer, Type, Value
@@ -30,7 +31,7 @@ _SPELLINGS = {  # for floats, signed and unsigned integers
     "==": ("fcmp oeq", "icmp eq", "icmp eq"),
     "!=": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_LIBRARY = ("exp", "expm1", "log", "log1p", "pow", "sin", "cos", "erf", "erfc", "fmod")
+_LIBRARY = ("pow", "sin", "cos", "erf", "erfc", "fmod")
 _HALF = np.dtype("f2")
 _DATA_FIELD = object.__basicsize__  # where a numpy array object keeps the address of its data
 
@@ -59,13 +60,6 @@ def _numbers(values: np.ndarray) -> list[str]:
     if values.dtype.kind == "f":
         return [f"0x{bits:016X}" for bits in values.astype("f8").view("u8").tolist()]
     return [str(number).lower() for number in values.tolist()]
-
-
-def _are_bytes(values: np.ndarray) -> bool:
-    """Whether all are small integers within a span of 256, and none is -0.0."""
-    if not (abs(values) < 256).all() or np.ptp(values) > 255:
-        return False
-    return values.astype(I32).astype(values.dtype).tobytes() == values.tobytes()
 
 
 class LLVMBuilder(Builder):
@@ -280,6 +274,14 @@ class LLVMBuilder(Builder):
     def prefetch(self, pointer: Pointer) -> None:
         self.intrinsic("prefetch.p0", None, pointer, "i32 0", "i32 3", "i32 1")
 
+    def pin(self, value: Value) -> Value:
+        width = 4 * self.isa.lanes // value.type.itemsize
+        if value.lanes <= width or not self.isa.has("avx2"):
+            return value
+        call = f'call {spell(value.type, width)} asm sideeffect "", "=v,0"'
+        parts = (value[at : at + width] for at in range(0, value.lanes, width))
+        return self.join([self.emit(f"{call}({operand(p)})", p.type, width) for p in parts])
+
     def _mask(self, lanes: int, count: Value) -> Value:
         return self.iota(lanes) < self.clip(count, 0, lanes).cast(I32)
 
@@ -304,28 +306,9 @@ class LLVMBuilder(Builder):
             self.intrinsic(f"masked.store.{_suffix(value)}.p0", None, value, pointer, "i32 1", mask)
 
     def lookup(self, values: np.ndarray, index: Value) -> Value:
-        """Short tables live in registers, where a permute does the work of a gather."""
-        width = self.isa.lanes
-        fits = values.itemsize == 4 and len(values) <= 4 * width and index.lanes >= width
-        if not (fits and self.isa.has("avx2")):
-            return super().lookup(values, index)
-        if index.lanes > width:
-            starts = range(0, index.lanes, width)
-            return self.join([self.lookup(values, index[at : at + width]) for at in starts])
-        index = index.cast(I32)
-        if width < len(values) <= 16 and _are_bytes(values):  # one byte shuffle beats two permutes
-            least = int(values.min())
-            entries = np.resize(np.resize(values - least, 16), 32).astype(U8)
-            table, picks = self.constant(entries, U8), (index & 15).view(U8)
-            found = self.intrinsic("x86.avx2.pshuf.b", table, table, picks).view(I32)
-            return (found + (least - int(entries[0]) * 0x01010100)).cast(values.dtype)
-        if len(values) > width:
-            half = 1 << (len(values) - 1).bit_length() - 1
-            low, high = self.lookup(values[:half], index), self.lookup(values[half:], index)
-            return self.where((index & half).eq(0), low, high)
-        table = self.constant(np.resize(values.view(I32), width), I32)
-        name = "x86.avx512.permvar.si.512" if width == 16 else "x86.avx2.permd"
-        return self.intrinsic(name, table, table, index).view(values.dtype)
+        if self.isa.has("avx2") and permutes.fits(values, index, self.isa.lanes):
+            return permutes.lookup(values, index, self.isa.lanes)
+        return super().lookup(values, index)
 
     def _branch(self, condition: Value) -> str:
         """Go on where the condition holds, and return the label of where it does not."""

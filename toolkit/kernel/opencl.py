@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .builder import COMPARISONS, Builder, Variable
-from .value import BOOL, F32, F64, I32, U16, Pointer, Type, Value
+from .value import BOOL, F32, F64, I32, U8, U16, U32, Pointer, Type, Value
 
-LOCAL_TABLE_BYTES = 8192
+LOCAL_TABLE_BYTES = 10 << 10  # of all a kernel's tables
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 
@@ -41,7 +41,7 @@ def _number(value: np.generic) -> str:
     return repr(value.item()) + "f" * (type != F64)
 
 
-def _address(pointer: Pointer) -> str:
+def address(pointer: Pointer) -> str:
     return f"((__{pointer.space} {spell(pointer.type)}*){pointer.ref})"
 
 
@@ -54,6 +54,7 @@ class Image:
 
     def load(self, index: Value, lanes: int = 4) -> Value:
         """The pixel whose first value has that number."""
+        self.k.prototype("float4", "read_imagef", "__read_only image1d_buffer_t", "int")
         return self.k.emit(f"read_imagef({self.ref}, (int){(index // 4).ref})", F32, lanes)
 
 
@@ -65,12 +66,21 @@ def _declaration(parameter: Value | Pointer | Image) -> str:
 
 
 class OpenCLBuilder(Builder):
-    """Builds one `__kernel`. Vectors have 1, 2, 3, 4, 8 or 16 lanes."""
+    """Builds one `__kernel`. Vectors have 1, 2, 4, 8 or 16 lanes.
+
+    Unless the device `divides_exactly`, its float32 quotients and roots may be a few ulp off.
+    """
 
     converts_half = True
+    options: tuple[str, ...] = ()  # for the driver's compiler
 
-    def __init__(self, name: str, index: Type = I32, local_tables: bool = False) -> None:
-        self.name, self.index, self.local_tables = name, index, local_tables
+    def __init__(
+        self, name: str, index: Type = I32, local_tables: bool = False, divides_exactly: bool = True
+    ) -> None:
+        self.name, self.index, self.divides_exactly = name, index, divides_exactly
+        self._table_room = LOCAL_TABLE_BYTES * local_tables
+        self._declarations: dict[str, None] = {}
+        self._elements: dict[str, Type] = {}  # the declared type of each pointer's array
         self._copies: dict[str, tuple[Pointer, int]] = {}
         self.parameters: dict[str, Value | Pointer | Image] = {}
         self.extensions: set[str] = set()
@@ -87,6 +97,7 @@ class OpenCLBuilder(Builder):
         return "\n".join([
             "#pragma OPENCL FP_CONTRACT OFF",
             *(f"#pragma OPENCL EXTENSION {name} : enable" for name in sorted(self.extensions)),
+            *self._declarations,
             *(line.replace("@", name) for line, name in self._tables.items()),
             f"__kernel {attributes}void {self.name}(\n    {parameters}) {{",
             *self._arrays, *self._copy_tables(), *self._lines, "}\n",
@@ -109,6 +120,12 @@ class OpenCLBuilder(Builder):
             self.extensions.add(f"cl_khr_fp{8 * type.itemsize}")
         return spell(type, lanes)
 
+    def declare(self, text: str) -> None:
+        self._declarations[text] = None
+
+    def prototype(self, result: str, name: str, *parameters: str) -> None:
+        """Notes a call into the driver's library, which standard OpenCL C declares by itself."""
+
     def statement(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
@@ -127,9 +144,11 @@ class OpenCLBuilder(Builder):
 
     def work_item(self, query: str = "global_id", axis: int = 0) -> Value:
         """The result of `get_global_id`, `get_local_id`, `get_group_id` and the like."""
+        self.prototype("size_t", f"get_{query}", "uint")
         return self.emit(f"get_{query}({axis})", self.index)
 
     def barrier(self) -> None:
+        self.prototype("void", "barrier", "cl_mem_fence_flags")
         self.statement("barrier(CLK_LOCAL_MEM_FENCE);")
 
     def parameter(self, name: str, type: Type | None = None) -> Value:
@@ -149,6 +168,7 @@ class OpenCLBuilder(Builder):
     def array(self, type: Type, size: int, space: str = "private") -> Pointer:
         name, element = self._name(), self._spell(type)
         self._arrays.append(f"  __{space} {element} {name}[{size}] __attribute__((aligned(64)));")
+        self._elements[name] = type
         return Pointer(self, name, type, space)
 
     def table(self, values: np.ndarray) -> Pointer:
@@ -162,10 +182,11 @@ class OpenCLBuilder(Builder):
     def lookup(self, values: np.ndarray, index: Value) -> Value:
         """A GPU's constant memory serves one address at a time, so work-groups copy the table."""
         table = self.table(values)
-        if not self.local_tables or values.nbytes > LOCAL_TABLE_BYTES:
-            return table[index]
-        source = _address(table)
+        source = address(table)
         if source not in self._copies:
+            if values.nbytes > self._table_room:
+                return table[index]
+            self._table_room -= values.nbytes
             self._copies[source] = self.array(values.dtype, len(values), "local"), len(values)
         return self._copies[source][0][index]
 
@@ -188,8 +209,18 @@ class OpenCLBuilder(Builder):
     def binary(self, symbol: str, a: Value, b: Value) -> Value:
         text = f"{a.ref} {symbol} {b.ref}"
         if symbol in COMPARISONS:
-            return self.emit(f"convert_int{_width(a.lanes)}({text})", BOOL, a.lanes)
+            return self.emit(self.converted(text, BOOL, a.lanes), BOOL, a.lanes)
+        if symbol == "*" and a.type == U16 and a.lanes == 1:  # C would overflow a signed int
+            return (a.cast(U32) * b.cast(U32)).cast(U16)
+        if symbol == "/" and a.type == F32 and not self.divides_exactly:
+            return self._refined(self.emit(text, F32, a.lanes), a, b, b)
         return self.emit(text, a.type, a.lanes)
+
+    def _refined(self, rough: Value, product: Value, factor: Value, slope: Value) -> Value:
+        """A step of Newton's method towards `rough * factor = product`."""
+        rest = self.fma(-rough, factor, product)
+        step = self.emit(f"{rest.ref} / {slope.ref}", F32, rough.lanes)
+        return self.where((abs(step) < np.inf) & step.ne(0), rough + step, rough)
 
     def call(self, name: str, *args: Value) -> Value:
         text = f"{name.replace('neg', '-')}({', '.join(arg.ref for arg in args)})"
@@ -198,17 +229,26 @@ class OpenCLBuilder(Builder):
             product = f"{result.ref} += {args[0].ref} * {args[1].ref};"
             self.statement(f'{{ _Pragma("OPENCL FP_CONTRACT ON") {product} }}')
             return result
-        return self.emit(text, args[0].type, args[0].lanes)
+        type, lanes = args[0].type, args[0].lanes
+        if name != "neg":
+            self.prototype(spell(type, lanes), name, *[spell(type, lanes)] * len(args))
+        result = self.emit(text, type, lanes)
+        if name == "sqrt" and type == F32 and not self.divides_exactly:
+            return self._refined(result, args[0], result, result + result)
+        return result
 
     def choose(self, condition: Value, a: Value, b: Value) -> Value:
         test = condition.ref
         if a.lanes > 1 and a.type != BOOL and a.type.itemsize != 4:
-            test = f"convert_{_INTEGERS[a.type.itemsize]}{a.lanes}({test})"
+            test = self.converted(test, np.dtype(f"i{a.type.itemsize}"), a.lanes)
         return self.emit(f"{test} ? {a.ref} : {b.ref}", a.type, a.lanes)
+
+    def converted(self, text: str, type: Type, lanes: int) -> str:
+        return f"convert_{spell(type, lanes)}({text})"
 
     def convert(self, value: Value, type: Type) -> Value:
         source = f"{value.ref} & 1" if value.type == BOOL else value.ref
-        return self.emit(f"convert_{spell(type, value.lanes)}({source})", type, value.lanes)
+        return self.emit(self.converted(source, type, value.lanes), type, value.lanes)
 
     def reinterpret(self, value: Value, type: Type, lanes: int) -> Value:
         return self.emit(f"as_{spell(type, lanes)}({value.ref})", type, lanes)
@@ -233,39 +273,50 @@ class OpenCLBuilder(Builder):
         return condition if condition.lanes == 1 else self.emit(f"any({condition.ref})", BOOL)
 
     def from_half(self, bits: Value) -> Value:
-        held = self.emit(bits.ref, U16, bits.lanes)
+        """Compilers let bytes and vectors alias `half`, but not a lone `ushort`."""
+        held = bits.view(U8) if bits.lanes == 1 else self.emit(bits.ref, U16, bits.lanes)
         text = f"vload_half{_width(bits.lanes)}(0, (__private half*)&{held.ref})"
         return self.emit(text, F32, bits.lanes)
 
     def to_half(self, value: Value) -> Value:
-        bits = self.emit("0", U16, value.lanes)
+        bits = self.emit("0", U8, 2) if value.lanes == 1 else self.emit("0", U16, value.lanes)
         store = f"vstore_half{_width(value.lanes)}_rte"
         self.statement(f"{store}({value.ref}, 0, (__private half*)&{bits.ref});")
-        return bits
+        return bits.view(U16)
 
     def advance(self, pointer: Pointer, index: Value) -> Pointer:
         name, kind = self._name(), f"__{pointer.space} {self._spell(pointer.type)}*"
-        self.statement(f"{kind} {name} = {_address(pointer)} + {index.ref};")
+        self.statement(f"{kind} {name} = {address(pointer)} + {index.ref};")
+        if pointer.ref in self._elements:
+            self._elements[name] = self._elements[pointer.ref]
         return replace(pointer, ref=name)
 
+    def load_vector(self, pointer: Pointer, lanes: int) -> Value:
+        at, type = address(pointer), pointer.type
+        punned = type not in (U8, self._elements.get(pointer.ref, type))
+        if punned and lanes * type.itemsize <= 16:  # C lets only bytes alias another type
+            return self.load_vector(pointer.view(U8), lanes * type.itemsize).view(type)
+        return self.emit(f"*{at}" if lanes == 1 else f"vload{lanes}(0, {at})", type, lanes)
+
+    def store_vector(self, pointer: Pointer, value: Value) -> None:
+        if value.lanes == 1:
+            self.statement(f"*{address(pointer)} = {value.ref};")
+        else:
+            self.statement(f"vstore{value.lanes}({value.ref}, 0, {address(pointer)});")
+
     def load(self, pointer: Pointer, lanes: int, count: Value | None) -> Value:
-        at = _address(pointer)
         if count is None:
-            text = f"*{at}" if lanes == 1 else f"vload{lanes}(0, {at})"
-            return self.emit(text, pointer.type, lanes)
-        zero = self.constant(0, pointer.type).ref
+            return self.load_vector(pointer, lanes)
+        at, zero = address(pointer), self.constant(0, pointer.type).ref
         items = [f"({count.ref} > {lane} ? {at}[{lane}] : {zero})" for lane in range(lanes)]
         return self._vector(items, pointer.type, lanes)
 
     def store(self, pointer: Pointer, value: Value, count: Value | None) -> None:
-        at = _address(pointer)
-        if count is not None:
-            for lane in range(value.lanes):
-                self.statement(f"if ({count.ref} > {lane}) {at}[{lane}] = {value[lane].ref};")
-        elif value.lanes == 1:
-            self.statement(f"*{at} = {value.ref};")
-        else:
-            self.statement(f"vstore{value.lanes}({value.ref}, 0, {at});")
+        if count is None:
+            return self.store_vector(pointer, value)
+        at = address(pointer)
+        for lane in range(value.lanes):
+            self.statement(f"if ({count.ref} > {lane}) {at}[{lane}] = {value[lane].ref};")
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.block(f"if ({condition.ref})")

@@ -167,7 +167,7 @@ def _check(design: Design, on: Device, strategy: str, group: tuple[int, int]) ->
         local = team // parts * (parts | 1) * sums * itemsize
     sides = (design.product.a, design.a), (design.product.b, design.b)
     decodes = any(isinstance(x.dtype, Block) and (at.raw or not at.blocking) for x, at in sides)
-    local += LOCAL_TABLE_BYTES * (decodes and on.has_local_memory) * 5 // 4
+    local += LOCAL_TABLE_BYTES * (decodes and on.has_local_memory)
     if local > on.info.local_mem_size:
         raise BadConfig(
             f"this config needs {local:,} bytes of local memory, and {on.info.name} has "

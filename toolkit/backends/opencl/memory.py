@@ -17,15 +17,18 @@ _MOST_IDLE_BYTES = 256 << 20
 
 def allocate(device: str, nbytes: int) -> Any:
     on = runtime.device(device)
-    if nbytes > on.info.max_mem_alloc_size:
-        limit = on.info.max_mem_alloc_size
+    pool, limit = on.pool, on.largest_buffer
+    if nbytes > limit:
         raise DeviceError(f"{on.info.name} takes buffers of {limit:,} bytes; this needs {nbytes:,}")
     try:
-        buffer = on.pool.allocate(max(nbytes, 1))
+        if nbytes + (nbytes >> runtime.POOL_BITS) > limit:  # the pool would round it past the limit
+            return cl.Buffer(on.context, cl.mem_flags.READ_WRITE, nbytes)
+        buffer = pool.allocate(max(nbytes, 1))
     except cl.Error as error:
         raise runtime.failure(device, f"allocate {nbytes:,} bytes", error) from error
-    if on.pool.managed_bytes - on.pool.active_bytes > max(_MOST_IDLE_BYTES, 2 * nbytes):
-        on.pool.free_held()
+    if pool.managed_bytes - pool.active_bytes > max(_MOST_IDLE_BYTES, 2 * nbytes):
+        synchronize(device)  # queued work keeps its buffers, however far ahead the host runs
+        pool.free_held()
     return buffer
 
 
@@ -46,8 +49,12 @@ def _copy(device: str, target: Any, source: Any, **where: Any) -> None:
 def upload(device: str, array: np.ndarray) -> cl.Buffer:
     """A row-major copy of an array."""
     buffer = allocate(device, array.nbytes)
-    if array.size:
-        raw = np.ascontiguousarray(array).reshape(-1).view(U8)
+    raw = np.ascontiguousarray(array).reshape(-1).view(U8)
+    if raw.size in (4, 8):  # a flag or a scale; unlike a copy, a fill need not wait for the queue
+        with runtime.reporting(device, "fill a buffer"):
+            event = cl.enqueue_fill_buffer(runtime.device(device).queue, buffer, raw, 0, raw.size)
+        runtime.record("transfer", event)
+    elif raw.size:
         _copy(device, buffer, raw)
     return buffer
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from ... import plans
 from ...errors import BadValue, DeviceError
 from ...kernel import I32, I64, Type, Value
 from ...kernel.opencl import OpenCLBuilder
+from ...kernel.pocl import PoclBuilder
 from ...layout import Layout
 
 _NO_DRIVER = (
@@ -26,6 +28,8 @@ _NO_DRIVER = (
     "`pip install 'pyopencl[pocl]'`"
 )
 _SHORT_REACH = 1 << 27  # elements whose bytes, and whose bits if they are packed, int32 can count
+POOL_BITS = 6  # the pool rounds a size up to so many significant bits
+_POCL_THREAD_COUNTS = "POCL_CPU_MAX_CU_COUNT", "POCL_MAX_PTHREAD_COUNT", "POCL_MAX_COMPUTE_UNITS"
 
 Timeline: TypeAlias = list[tuple[str, cl.Event]]
 _timelines: list[tuple[int, Timeline]] = []
@@ -64,16 +68,30 @@ def failure(device: str, doing: str, error: cl.Error) -> DeviceError:
     return DeviceError(f"{device} could not {doing}; the 'cpu' device needs no driver. {error}")
 
 
+def _may_pin() -> bool:
+    """PoCL pins its n-th thread to core n, and aborts if that core is not ours."""
+    cores = os.cpu_count() or 1
+    counts = {os.environ.get(name, str(cores)) for name in _POCL_THREAD_COUNTS}
+    ours = os.sched_getaffinity(0) if sys.platform == "linux" else None
+    return "POCL_AFFINITY" not in os.environ and counts == {str(cores)} and ours == {*range(cores)}
+
+
 @functools.cache
 def _found() -> tuple[int, list[cl.Device]]:
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        platforms = []
-    return os.getpid(), [device for platform in platforms for device in platform.get_devices()]
+    found: list[cl.Device] = []
+    # Left alone, Linux often wakes all of PoCL's threads on one core, and keeps them there.
+    if pinning := _may_pin():
+        os.putenv("POCL_AFFINITY", "1")
+    with suppress(cl.Error):  # there are no platforms
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):  # one broken driver must not hide the others
+                found += platform.get_devices()
+    if pinning:
+        os.unsetenv("POCL_AFFINITY")
+    return os.getpid(), found
 
 
-def _hardware() -> list[cl.Device]:
+def hardware() -> list[cl.Device]:
     process, found = _found()
     if not found:
         raise DeviceError(_NO_DRIVER)
@@ -83,13 +101,25 @@ def _hardware() -> list[cl.Device]:
 
 
 def names() -> list[str]:
-    return [f"opencl:{i}" for i in range(len(_hardware()))]
+    return [f"opencl:{i}" for i in range(len(hardware()))]
+
+
+def rank(info: cl.Device) -> tuple[bool, bool, bool, int]:
+    """Vendors count compute units differently, so a GPU with its own memory comes first."""
+    usable = info.available and info.compiler_available and info.version >= "OpenCL 1.2"
+    gpu = bool(info.type & cl.device_type.GPU)
+    return bool(usable), gpu, not info.host_unified_memory, info.max_compute_units
+
+
+@functools.cache
+def _best() -> int:
+    ranks = [rank(info) for info in hardware()]
+    return ranks.index(max(ranks))
 
 
 def resolve(name: str) -> str:
     if name == "opencl":
-        ranks = [(bool(d.type & cl.device_type.GPU), d.max_compute_units) for d in _hardware()]
-        return names()[ranks.index(max(ranks))]
+        return names()[_best()]
     if name not in names():
         raise BadValue(f"unknown device {name!r}; the OpenCL devices are {', '.join(names())}")
     return name
@@ -97,29 +127,43 @@ def resolve(name: str) -> str:
 
 class Device:
     def __init__(self, name: str) -> None:
-        self.name, self.info = name, _hardware()[names().index(name)]
+        self.name, self.info = name, hardware()[names().index(name)]
         with reporting(name, "start"):
             self.context = cl.Context([self.info])
             # Drivers cache builds. pyopencl's own cache fails, with a traceback on each build.
             vars(self.context)["cache_dir"] = False
             profiling = cl.command_queue_properties.PROFILING_ENABLE
             self.queue = cl.CommandQueue(self.context, properties=profiling)
+        simulated = self.info.platform.name == "Oclgrind"
         # The queue runs in order, so memory can be reused as soon as its tensor is gone.
-        self.pool = MemoryPool(ImmediateAllocator(self.queue), leading_bits_in_bin_id=20)
+        # Similar sizes share buffers, except where a stray access should be noticed.
+        self.pool = MemoryPool(ImmediateAllocator(self.queue), 20 if simulated else POOL_BITS)
+        self.largest_buffer = self.info.max_mem_alloc_size
         self.extensions = set(self.info.extensions.split())
         self.is_nvidia = "cl_nv_device_attribute_query" in self.extensions
         self.has_half = "cl_khr_fp16" in self.extensions
         self.has_local_memory = self.info.local_mem_type == cl.device_local_mem_type.LOCAL
-        self.is_cpu = self.info.type == cl.device_type.CPU
+        self.is_cpu = self.info.type & ~cl.device_type.DEFAULT == cl.device_type.CPU
         self.lanes = min(self.info.native_vector_width_float, 16) if self.is_cpu else 1
+        is_pocl = self.is_cpu and self.info.platform.name == "Portable Computing Language"
+        self.builder = PoclBuilder if is_pocl else OpenCLBuilder
         exact = self.info.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self.divides_exactly = bool(exact)
         self.options = ["-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)
-        if self.info.platform.name == "Oclgrind":  # it misreads some of its optimiser's vector code
+        if simulated:  # it misreads some of its optimiser's vector code
             self.options.append("-cl-opt-disable")
 
 
-device = functools.cache(Device)
-os.register_at_fork(after_in_child=device.cache_clear)
+_devices: dict[str, Device] = {}
+_building = threading.Lock()  # for contexts and programs
+
+
+def device(name: str) -> Device:
+    hardware()  # refuses after a fork, when even releasing the parent's queue could hang
+    if name not in _devices:
+        with _building:
+            _devices[name] = _devices.get(name) or Device(name)
+    return _devices[name]
 
 
 def index_type(places: Iterable[Layout], *counts: int) -> Type:
@@ -143,8 +187,8 @@ class Kernel:
         if missing:
             raise DeviceError(f"{on.info.name} lacks {', '.join(missing)}; use the 'cpu' device")
         quiet = warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
-        with quiet, reporting(on.name, f"build {k.name}"):
-            program = cl.Program(on.context, self.source).build(on.options)
+        with _building, quiet, reporting(on.name, f"build {k.name}"):
+            program = cl.Program(on.context, self.source).build([*on.options, *k.options])
             self.handle = cl.Kernel(program, k.name)
             size = cl.kernel_work_group_info.WORK_GROUP_SIZE
             self.largest_group = cast(int, self.handle.get_work_group_info(size, on.info))
@@ -157,7 +201,8 @@ class Kernel:
 @functools.lru_cache(maxsize=1024)
 def kernel(on: Device, index: Type, write: Callable[..., None], *args: Any) -> Kernel:
     """What `write(k, *args)` builds, compiled once. Sizes belong in parameters, not in `args`."""
-    k = OpenCLBuilder(write.__name__.strip("_") + "_kernel", index, on.has_local_memory)
+    name = write.__name__.strip("_") + "_kernel"
+    k = on.builder(name, index, on.has_local_memory, on.divides_exactly)
     write(k, *args)
     return Kernel(on, k)
 
@@ -187,6 +232,8 @@ class Launch(plans.Plan):
     def run(self, buffers: tuple[Any, ...]) -> None:
         code = self.code
         queue = device(code.device.name).queue
+        if 0 in self.grid:  # an error in OpenCL 1.2
+            return
         with code.setting_arguments:
             try:
                 if code.scalars is not self._scalars:

@@ -185,7 +185,7 @@ def test_a_space_has_each_point_once():
     space = Space([{"a": [1, 2, 3], "b": np.arange(2)}, {"a": "text"}])
     want = [{"a": a, "b": b} for a in (1, 2, 3) for b in (0, 1)] + [{"a": "text"}]
     assert [space[i] for i in range(space.size)] == want
-    assert sorted(space.shuffled(random.Random(0))) == list(range(7))
+    assert sorted(space.shuffled(0)) == list(range(7))
 
 
 def test_an_interrupt_keeps_what_was_measured():

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from .errors import BadConfig, DeviceError
@@ -46,7 +46,7 @@ class Plan:
 _DEFAULTS: Choices = (("", ""),)  # `config={}`, which also passes over what was tuned
 sources: list[Callable[[Problem], Iterable[Config]]] = []  # of tuned configs, the best first
 _caches: list[Any] = []
-_recordings: list[tuple[int, list[Plan]]] = []
+_recordings: ContextVar[tuple[list[Plan], ...]] = ContextVar("recordings", default=())
 
 
 def cached(function: Function) -> Function:
@@ -101,16 +101,14 @@ def make(problem: Problem, build: Callable[[Config], Plan], chosen: Choices) -> 
 
 
 def launch(plan: Plan, buffers: tuple[Any, ...]) -> None:
-    if _recordings:
-        for thread, plans in _recordings:
-            if thread == threading.get_ident():
-                plans.append(plan)
+    for launched in _recordings.get():
+        launched.append(plan)
     try:
         plan.run(buffers)
     except BadConfig:  # some limits show only with the operands in hand
         if plan.untuned is None:
             raise
-        default, plan.untuned = plan.untuned(), None
+        default = plan.untuned()
         default.run(buffers)
         vars(plan).update(
             run=default.run, source=default.source, config=default.config, space=default.space
@@ -120,9 +118,9 @@ def launch(plan: Plan, buffers: tuple[Any, ...]) -> None:
 @contextmanager
 def recording() -> Iterator[list[Plan]]:
     """Collect the plans that this thread launches: how tools learn what a call does."""
-    entry: tuple[int, list[Plan]] = (threading.get_ident(), [])
-    _recordings.append(entry)
+    launched: list[Plan] = []
+    before = _recordings.set((*_recordings.get(), launched))
     try:
-        yield entry[1]
+        yield launched
     finally:
-        _recordings[:] = [other for other in _recordings if other is not entry]
+        _recordings.reset(before)

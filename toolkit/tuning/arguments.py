@@ -19,7 +19,7 @@ from ..tensor import Tensor
 from .operands import is_data
 from .space import Point
 
-_MOST_VALUES = 1 << 31  # of a random operand
+MOST_VALUES = 1 << 31  # of a random operand
 
 
 def _is_turned(tensor: Tensor) -> bool:
@@ -46,7 +46,7 @@ def stored_as(value: Any, dtype: Any, **options: Any) -> Tensor:
 def random_tensor(shape: tuple[int, ...], dtype: Any, seed: int, turned: bool = False) -> Tensor:
     if turned and len(shape) > 1:
         return _turn(random_tensor((*shape[:-2], shape[-1], shape[-2]), dtype, seed))
-    if min(shape, default=0) < 0 or np.prod(shape, dtype=float) > _MOST_VALUES:
+    if min(shape, default=0) < 0 or np.prod(shape, dtype=float) > MOST_VALUES:
         raise BadValue(f"cannot make an operand of shape {shape}: the limit is 2**31 values")
     rng, dtype = np.random.default_rng([seed, *shape]), as_dtype(dtype)
     if isinstance(dtype, Scalar) and not is_float(dtype):

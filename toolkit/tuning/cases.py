@@ -18,7 +18,7 @@ import numpy as np
 from .. import plans
 from ..backends.cpu import runtime
 from ..dtypes import Scalar
-from ..errors import BadConfig, BadType, BadValue
+from ..errors import BadConfig, BadType, BadValue, DeviceError
 from ..ops.quantize import quantize
 from ..ops.storage import borrow
 from ..tensor import Tensor
@@ -27,11 +27,22 @@ from .arguments import converted, reshaped
 from .checks import Expected, rms
 from .host import await_rest, host_lock
 from .operands import Operand, is_data
+from .options import as_amount
 from .space import Point
 from .subject import Subject, called, names
 from .timing import main_plan
 
 _PREPARING = {"shape", "format", "input_dtype", "device"}  # these change the operands
+REFUSALS = BadValue, BadType, DeviceError, MemoryError  # of one case, which leave the others be
+
+
+def pickled(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError, ValueError) as error:
+        raise BadType(
+            f"the call cannot be sent to a worker ({error}); isolate=False runs it here"
+        ) from error
 
 
 def digest(*parts: Any) -> str:
@@ -71,12 +82,7 @@ class Case:
 
     @functools.cached_property
     def pickled(self) -> bytes:
-        try:
-            return cloudpickle.dumps(self)
-        except (pickle.PicklingError, TypeError, ValueError) as error:
-            raise BadType(
-                f"the call cannot be sent to a worker ({error}); isolate=False runs it here"
-            ) from error
+        return pickled(self)
 
 
 def _text(value: Any) -> str:
@@ -88,8 +94,8 @@ def _text(value: Any) -> str:
     if isinstance(value, Mapping):
         return repr(sorted((str(name), _text(each)) for name, each in value.items()))
     try:
-        return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
-    except (pickle.PicklingError, TypeError, ValueError):
+        return hashlib.sha256(pickled(value)).hexdigest()
+    except BadType:
         return f"{value!r} {id(value)}"
 
 
@@ -107,8 +113,7 @@ class Cases:
         inputs: Any = None, outputs: Sequence[int] = (), updates: Sequence[int] = (),
         flops: Any = None,
     ) -> None:  # fmt: skip
-        if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
-            raise BadValue(f"tolerance is a relative error of 0 or more; got {tolerance!r}")
+        tolerance = None if tolerance is None else as_amount("tolerance", tolerance)
         if inputs is not None and (subject.args or not callable(inputs)):
             raise BadType("inputs is a function that returns the arguments, in place of giving any")
         self.subject, self.reference, self.tolerance = subject, reference, tolerance
@@ -173,7 +178,7 @@ class Cases:
                 with host_lock(alone=False):
                     self._recent[key] = self._build(shaping)
                     await_rest()
-            except (BadValue, BadType) as refusal:
+            except REFUSALS as refusal:
                 self._recent[key] = refusal
         if isinstance(found := self._recent[key], Exception):
             raise found.with_traceback(None)
@@ -275,6 +280,7 @@ class Cases:
             )
         lossy = subject.function is quantize and self.tolerance is None
         flops = called(self.flops, args, shaping) if callable(self.flops) else self.flops
+        flops = None if flops is None else as_amount("flops", flops)
         case = Case(
             subject.function, arguments, outputs, self.updates, expected(result), unconverted,
             math.inf if lossy else self.tolerance, depth, device or away or "cpu", flops,
@@ -302,7 +308,7 @@ class Cases:
     @functools.cached_property
     def _tuned(self) -> str:
         """A call without a config runs whatever was tuned."""
-        return digest(tuned.tables())
+        return digest([entry for table in tuned.tables() for entry in table.items() if entry[1]])
 
     @functools.cached_property
     def _identity(self) -> str:

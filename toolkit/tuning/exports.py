@@ -14,12 +14,10 @@ from ..errors import BadFile, BadValue
 from ..files.disk import Source, as_path, replacing
 from ..files.shapes import read_text
 from . import store, tuned
-from .runs import COLUMNS, Runs
-from .trials import Row
+from .runs import COLUMNS, SAVED, Runs
+from .trials import STATUSES, Row
 
 VERSION = 1
-_EXTRA = ("won", "format_version")
-_NUMBERS = [name for name, missing in COLUMNS.items() if isinstance(missing, float)]
 
 
 def _plain(value: Any) -> Any:
@@ -33,18 +31,22 @@ def _value(cell: str) -> Any:
     if cell.startswith("'"):
         return cell[1:]
     try:
-        return json.loads(cell.lower() if cell in ("TRUE", "FALSE") else cell) if cell else None
+        return (
+            json.loads(cell.lower() if cell.strip() in ("TRUE", "FALSE") else cell)
+            if cell
+            else None
+        )
     except ValueError:
         return cell
 
 
 def _cell(value: Any) -> str:
-    """An apostrophe marks text that would read as a number, or run as a spreadsheet's formula."""
+    """An apostrophe marks text that could read as a number or a date, or run as a formula."""
     if isinstance(value, int | float | list | tuple | dict):
         return json.dumps(value, default=str)
     text = "" if value is None else str(value)
-    risky = text.lstrip().startswith(("=", "+", "-", "@")) or (text and _value(text) != text)
-    return "'" * bool(risky) + text
+    is_word = text[:1].isalpha() and _value(text) == text and _value(text.lower()) == text.lower()
+    return text if is_word or value is None else f"'{text}"
 
 
 def save(runs: Runs, path: Any) -> None:
@@ -59,49 +61,88 @@ def save(runs: Runs, path: Any) -> None:
         json.dump({"format_version": VERSION, "rows": records}, text, indent=1, default=str)
     elif path.suffix.lower() == ".csv":
         writer = csv.writer(text)
-        writer.writerow(map(_cell, [*runs.parameters, *COLUMNS, *_EXTRA]))
+        writer.writerow(map(_cell, [*runs.parameters, *COLUMNS, *SAVED]))
         writer.writerows([*map(_cell, record.values()), VERSION] for record in records)
     else:
         raise BadValue(f"the name {path} must end in .csv or .json")
     with replacing(path) as file:
-        file.write(text.getvalue().encode())
+        file.write(text.getvalue().encode(errors="backslashreplace"))
 
 
-def _records(path: Path) -> Iterator[Row]:
-    text = read_text(path)
-    if text.lstrip().startswith("{"):
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each record, and where it stands."""
+    if path.suffix.lower() == ".sqlite":
+        query = "SELECT record FROM results WHERE kind = 'trial' ORDER BY created"
+        for i, (text,) in enumerate(store.read(path, query), 1):
+            row = json.loads(text)
+            columns = {name: row.get(name) for name in COLUMNS}
+            yield f"row {i}", row["point"] | columns | {"format_version": VERSION}
+    elif (text := read_text(path)).lstrip().startswith("{"):
         whole = json.loads(text)
-        yield from (row | {"format_version": whole["format_version"]} for row in whole["rows"])
-        return
-    lines = [line for line in csv.reader(io.StringIO(text, newline="")) if any(line)]
-    if not lines or "format_version" not in lines[0]:
-        raise ValueError("its first line is not the comma-separated header that `save` writes")
-    for line in lines[1:]:
-        yield dict(zip(map(_value, lines[0]), map(_value, line), strict=True))
+        for i, row in enumerate(whole["rows"], 1):
+            yield f"row {i}", row | {"format_version": whole["format_version"]}
+    else:
+        reader = csv.reader(io.StringIO(text, newline=""), strict=True)
+        lines = (line for line in reader if any(map(str.strip, line)))
+        header = next((line for line in lines if "format_version" in line), None)
+        if header is None:
+            raise ValueError("it lacks the comma-separated header that `save` writes")
+        names = [str(_value(cell.strip())) if cell.strip() else "" for cell in header]
+        if twice := [name for name in names if name and names.count(name) > 1]:
+            raise ValueError(f"two columns are called {twice[0]!r}")
+        for line in (line for line in lines if line != header):
+            if len(line) < len(names) and any(names[len(line) :]) or any(line[len(names) :]):
+                raise ValueError(f"line {reader.line_num} has {len(line)} cells for {len(names)}")
+            cells = zip(names, line, strict=False)
+            yield f"line {reader.line_num}", {name: _value(cell) for name, cell in cells if name}
+
+
+def _column(name: str, value: Any) -> Any:
+    kind = {"config": dict, "won": bool}.get(name) or type(COLUMNS[name])
+    if kind is str or (kind is float and value in ("inf", "-inf")):
+        return kind(value)
+    if kind is float and type(value) in (int, float) and not value < 0:
+        return float(value)
+    if kind is float or not isinstance(value, kind):
+        raise ValueError(f"{name} cannot be {value!r}")
+    return value
 
 
 def _row(record: Row) -> Row:
-    if record["format_version"] > VERSION:
-        raise ValueError(f"it has version {record['format_version']}, from a newer toolkit")
+    if record["format_version"] not in range(1, VERSION + 1):
+        raise ValueError(f"it has version {record['format_version']!r}, from a newer toolkit")
     given = {name: value for name, value in record.items() if value is not None}
-    row = {name: value for name, value in given.items() if name in (*COLUMNS, "won")}
-    row |= {name: float(row[name]) for name in _NUMBERS if name in row}
-    if row["status"] == "ok" and "seconds" not in row:
-        raise ValueError("a row is ok and has no time")
-    return row | {"point": {k: v for k, v in given.items() if k not in (*COLUMNS, *_EXTRA)}}
+    row = {name: _column(name, v) for name, v in given.items() if name in (*COLUMNS, "won")}
+    if row["status"] not in STATUSES:
+        raise ValueError(f"{row['status']!r} is no status")
+    if row["status"] == "ok" and not row.get("seconds", math.nan) >= 0:
+        raise ValueError("it is ok and has no time")
+    point = {k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if k not in row}
+    del point["format_version"]
+    return {"reason": "", "point": point} | row
 
 
 def _read(path: Path) -> list[Row]:
+    rows, place = [], ""
     try:
-        if path.suffix != ".sqlite":
-            return list(map(_row, _records(path)))
-        query = "SELECT record FROM results WHERE kind = 'trial' ORDER BY created"
-        return [json.loads(text) for (text,) in store.read(path, query)]
+        for where, record in _records(path):
+            place = f"{where}: "
+            rows.append(_row(record))
+            place = ""
     except BadFile:
         raise
-    except (ValueError, KeyError, TypeError, csv.Error) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+        csv.Error,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise BadFile(f"{path} does not hold toolkit results: {cause}") from None
+        raise BadFile(f"{path} does not hold toolkit results: {place}{cause}") from None
+    return rows
 
 
 def results(*paths: Any) -> Runs:
@@ -110,6 +151,5 @@ def results(*paths: Any) -> Runs:
     files = [Source(as_path(path)).path for path in paths] or [tuned.database()]
     rows = [row for path in files for row in _read(path)]
     for number, row in enumerate(rows):
-        tupled = {k: tuple(v) if isinstance(v, list) else v for k, v in row["point"].items()}
-        row |= {"number": number, "point": tupled, "reason": row.get("reason", "")}
+        row["number"] = number
     return Runs(dict.fromkeys(name for row in rows for name in row["point"]), rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ _SCALARS = {
     "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4",
     "long": "i8", "ulong": "u8", "half": "f2", "float": "f4", "double": "f8",
 }  # fmt: skip
+
+copyreg.pickle(cl.LocalMemory, lambda local: (cl.LocalMemory, (local.size,)))  # for workers
 
 
 def form(value: Any) -> str:

@@ -23,7 +23,7 @@ from ..errors import BadConfig, BadType, BadValue, BuildError
 from ..tensor import Tensor
 from .cases import digest
 from .kernel_arguments import argument, form, is_dense
-from .space import Unset, Values, as_restrictions
+from .space import Unset, Values, as_restrictions, plain
 from .subject import CHECKED_GRID, LOCAL_SIZES, UserKernel
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
@@ -57,8 +57,8 @@ def _defines(config: Mapping[str, Any]) -> dict[str, str]:
     defines = {}
     for name, value in config.items():
         text = str(int(value) if isinstance(value, bool | np.bool_) else value)
-        plain = isinstance(value, int | float | str | np.generic) and text.isprintable()
-        if not (isinstance(name, str) and name.isidentifier() and plain) or text.endswith("\\"):
+        is_line = isinstance(value, int | float | str | np.generic) and text.isprintable()
+        if not (isinstance(name, str) and name.isidentifier() and is_line) or text.endswith("\\"):
             raise BadConfig(
                 f"a define is a name, and a number or a line of text; got {name!r}: {value!r}"
             )
@@ -85,7 +85,8 @@ def _dimensions(size: Any) -> tuple[int, ...]:
 
 class _Plan(plans.Plan):
     def __init__(self, kernel: OpenCLKernel, args: Sequence[Any], config: plans.Config) -> None:
-        self.config, self.space = kernel.config | config, {}
+        self.config = {name: plain(value) for name, value in (kernel.config | config).items()}
+        self.space = {}
         self.device = kernel.device_for(args)
         if not all(rule(Values(self.config)) for rule in kernel.restrictions):
             raise BadConfig(f"config {self.config} breaks a restriction of {kernel.__name__}")

@@ -23,7 +23,9 @@ from ..ops.quantize import quantize
 from ..ops.storage import borrow, frombuffer, stored
 from ..tensor import Tensor
 from .accuracy import compare
-from .timing import Timer, check_seconds
+from .arguments import MOST_VALUES
+from .options import as_count, as_seconds
+from .timing import Timer
 
 OPERATIONS = ("reference encode", "encode", "decode", "encode activations", "dot")
 SIZES = (1 << 12, 1 << 16, 1 << 20, 1 << 25)
@@ -120,12 +122,12 @@ def _check(
             raise BadValue(f"the benchmark takes block formats and float types; got {dtype}")
         quantize(np.zeros((0, dtype.block_size), F32), dtype)  # refuses those that only decode
         for size in sizes:
-            if not isinstance(size, int | np.integer) or size < 1 or size % dtype.block_size:
+            if as_count("a size", size, most=MOST_VALUES) % dtype.block_size:
                 raise BadValue(
                     f"sizes for {dtype} are multiples of {dtype.block_size}; got {size!r}"
                 )
-    if bad := [n for n in offsets if not isinstance(n, int | np.integer) or not 0 <= n <= 64]:
-        raise BadValue(f"an offset is 0 to 64 bytes; got {bad[0]!r}")
+    for offset in offsets:
+        as_count("an offset in bytes", offset, 0, 64)
     if bad := [name for name in operations if name not in OPERATIONS]:
         raise BadValue(f"the operations are {', '.join(map(repr, OPERATIONS))}; got {bad[0]!r}")
 
@@ -153,7 +155,7 @@ def quantization_benchmark(
     `formats` defaults to all that ggml has and we encode. Encoders and the decoder read inputs that
     start `offsets` bytes past a cache line. `data` gives the values; the default is normal noise.
     The reference encoder runs on sizes up to 65,536. `error` is the relative RMSE against the
-    float32 values, or for "dot" against their exact product.
+    float32 values, or for "dot" against their exact product. An interrupt keeps the rows so far.
     """
     import pandas as pd
     from tqdm.auto import tqdm
@@ -163,7 +165,7 @@ def quantization_benchmark(
     sizes, offsets, operations = map(_several, (sizes, offsets, operations))
     device = backends.resolve(device)
     _check(formats, sizes, offsets, operations)
-    check_seconds("seconds", seconds)
+    seconds = as_seconds("seconds", seconds)
     if device not in backends.HOST and any(offsets):
         raise BadValue(f"{device} aligns its buffers itself; offsets are for the 'cpu' device")
     noise = np.random.default_rng(0).standard_normal
@@ -184,6 +186,8 @@ def quantization_benchmark(
                 cycles = time * rate * 32 / size if device in backends.HOST else math.nan
                 rates = size / time, 4 * size / time / 1e9, step.quantized_bytes / time / 1e9
                 records.append((dtype.name, size, offset, name, time, *rates, cycles, error))
+    except KeyboardInterrupt:
+        pass
     finally:
         runtime.set_threads(before)
     columns = (

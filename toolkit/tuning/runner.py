@@ -14,20 +14,20 @@ from typing import Any
 from .. import plans
 from ..backends import HOST
 from ..backends.cpu import runtime
-from ..errors import BadType, BadValue
+from ..errors import BadValue, OutOfMemory
 from . import cluster, machine, tuned
-from .cases import Case, Cases, Trial, digest
+from .cases import REFUSALS, Case, Cases, Trial, digest
+from .options import as_count, as_seconds
 from .space import Point, Unset, Values, as_restrictions
 from .store import Store
-from .timing import check_seconds, spread
-from .trials import Failed, Row, settings
+from .timing import spread
+from .trials import Row, failure, settings
 from .workers import Lane, Worker
 
 DEFAULT_TIMEOUT = 30
 _SAMPLING = 0.03  # seconds for each config, unless its time settles sooner
-_HOPELESS = 1.5  # times the best so far
 _MARGIN = 1.03  # less than this is no gain, however steady
-_MOST_WORKERS = 4
+_USUAL_WORKERS, _MOST_LANES = 4, 1024
 
 
 def beats(times: Sequence[float], rival: Sequence[float]) -> bool:
@@ -44,17 +44,15 @@ class Runner:
         self, cases: Cases, restrictions: Any, timeout: float | None, isolate: bool | None,
         workers: int | None, executor: Any, resume: bool | None,
     ) -> None:  # fmt: skip
-        if timeout is not None:
-            check_seconds("timeout", timeout)
-        if workers is not None and not (isinstance(workers, int) and 1 <= workers <= 1024):
-            raise BadValue(f"workers is a count from 1 to 1024; got {workers!r}")
+        timeout = None if timeout is None else as_seconds("timeout", timeout)
+        workers = None if workers is None else as_count("workers", workers, most=_MOST_LANES)
         if isolate is False and (timeout or workers or executor):
             raise BadValue(
                 "timeout, workers and executor need worker processes: omit isolate=False"
             )
         self.cases, subject = cases, cases.subject
         own = subject.kernel.restrictions if subject.kernel else ()
-        self._restrictions = (*own, *as_restrictions(restrictions))
+        self.restrictions = (*own, *as_restrictions(restrictions))
         self._isolate = True if timeout or workers else isolate
         self._workers, self.timeout = workers, timeout or DEFAULT_TIMEOUT
         self._resume = subject.is_known if resume is None else resume
@@ -62,15 +60,15 @@ class Runner:
         self._pool = [] if cases.local else cluster.lanes(executor, workers, self.timeout)
         self._inline = Lane(self.timeout)
         self._environments: dict[Any, set[str]] = {}
-        self._cutoffs: dict[str, dict[str, float]] = {}
+        self.cutoffs: dict[str, float] = {}  # by hardware: a slower call is dropped
         self.names: Collection[str] = ()  # of all the parameters in the space
-        self.drops_slow = self.stopped = False
+        self.stopped = False
         self.count, self.started, self._usual = 0, 0.0, 0.0
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         self.started, self.store = time.perf_counter(), Store(tuned.database())
-        with contextlib.closing(self.store), ThreadPoolExecutor(1024) as self._threads:
+        with contextlib.closing(self.store), ThreadPoolExecutor(_MOST_LANES) as self._threads:
             try:
                 yield
             finally:
@@ -79,6 +77,13 @@ class Runner:
                 for lane in (self._inline, *self._pool):
                     lane.close()
                 self.cases.release()
+
+    def _submit(self, *task: Any) -> Future[Any]:
+        """A sweep inside a trial has that trial's turn on the host, and so must its threads."""
+        try:
+            return self._threads.submit(contextvars.copy_context().run, *task)
+        except RuntimeError as error:
+            raise OutOfMemory(f"there is no room for a worker's thread: {error}") from error
 
     def _cancel(self) -> None:
         for lane in (self._inline, *self._pool):
@@ -89,9 +94,11 @@ class Runner:
         self._cancel()
 
     def allows(self, point: Point) -> bool:
+        if not self.restrictions:
+            return True
         kernel = self.cases.subject.kernel
         values = Values(kernel.config | point if kernel else point)
-        return all(self._holds(rule, values) for rule in self._restrictions)
+        return all(self._holds(rule, values) for rule in self.restrictions)
 
     def _holds(self, rule: Any, values: Values) -> bool:
         try:
@@ -108,7 +115,7 @@ class Runner:
             return [self._inline]
         _ = case.pickled  # once, and refused here if it cannot be
         if not self._pool:  # several can compile at once, which is most of an OpenCL trial
-            count = 1 if case.device in HOST else min(runtime.threads(), _MOST_WORKERS)
+            count = 1 if case.device in HOST else min(runtime.threads(), _USUAL_WORKERS)
             self._pool = [Worker(self.timeout) for _ in range(self._workers or count)]
         return self._pool
 
@@ -126,7 +133,7 @@ class Runner:
             with settings(plain):
                 self._environments[key] = {machine.environment(case.device)}
         elif key not in self._environments:
-            asked = [self._threads.submit(x.environment, case.device, plain) for x in self._pool]
+            asked = [self._submit(x.environment, case.device, plain) for x in self._pool]
             wait(asked)
             self._environments[key] = {x.result()[1] for x in asked if not x.exception()}
         return self._environments[key]
@@ -136,7 +143,8 @@ class Runner:
             row = self.store.get(key, environment)
             if not isinstance(row, dict) or row.get("timeout", math.inf) < self.timeout:
                 continue
-            if row.get("status") == "slow" and not self.drops_slow:
+            cutoff = self.cutoffs.get(row.get("hardware", ""), math.inf)
+            if row.get("passing") or (row.get("status") == "slow" and row["seconds"] <= cutoff):
                 continue
             if row.get("problem"):
                 operation, signature, sizes, *rest = row["problem"]
@@ -153,20 +161,16 @@ class Runner:
             case = self.cases.case(shaping)
             ours |= {"case": case.label, "key": self.cases.key(case, trial)}
             stored = self._stored(ours["key"], case, trial)  # type: ignore[arg-type]
-        except (BadValue, BadType) as refusal:
+        except REFUSALS as refusal:
             if not shaping:  # then no point is to blame
                 raise
-            return ours | {"status": "invalid", "reason": str(refusal)}, None
+            return ours | failure(refusal, True).row, None
         return (stored | ours, None) if stored else (ours, (case, trial))
 
     def _finish(self, row: Row) -> Row:
         if "environment" in row and not row.get("resumed"):
             self._usual += (row.get("compile_seconds", self._usual) - self._usual) / 4
             self.store.put(row["key"], row["environment"], "trial", row)
-        if row["status"] == "ok":
-            cutoffs = self._cutoffs.setdefault(row["case"], {})
-            best = cutoffs.get(row["hardware"], math.inf)
-            cutoffs[row["hardware"]] = min(best, _HOPELESS * row["seconds"])
         row["elapsed"] = time.perf_counter() - self.started
         return row
 
@@ -184,17 +188,15 @@ class Runner:
             if needed is None:
                 yield self._finish(row)
                 continue
-            lanes = self._lanes(needed[0])
-            cutoffs = self._cutoffs.setdefault(row["case"], {}) if self.drops_slow else {}
+            lanes, task = self._lanes(needed[0]), (*needed, _SAMPLING, self.cutoffs)
             if lanes[0] is self._inline:
-                row |= self._inline.measure(*needed, _SAMPLING, cutoffs)
+                row |= self._inline.measure(*task)
                 if row["status"] != "lost":
                     yield self._finish(row)
                 continue
             lane = next(x for x in lanes if all(x is not busy for _, busy in flying.values()))
             lane.timeout = self.timeout
-            task = contextvars.copy_context().run, lane.measure, *needed, _SAMPLING, cutoffs
-            flying[self._threads.submit(*task)] = row, lane
+            flying[self._submit(lane.measure, *task)] = row, lane
             if len(flying) == len(lanes):
                 yield from self._land(flying, deadline)
         while flying:
@@ -226,13 +228,11 @@ class Runner:
         splits = [self.cases.split(row["point"]) for row in rows]
         case, trials = self.cases.case(splits[0][0]), [trial for _, trial in splits]
         lanes = sorted(self._lanes(case), key=lambda lane: lane.loaded != case.key)
+        hardware = rows[0]["hardware"]
         for lane in lanes[:1] if self.cases.local else lanes * 2:  # until the hardware is right
-            with contextlib.suppress(Failed):
-                if not self.stopped and (
-                    times := lane.race(case, trials, seconds, rows[0]["hardware"])
-                ):
-                    self.store.put(key, environment, "race", times)
-                    return times
+            if not self.stopped and (times := lane.race(case, trials, seconds, hardware)):
+                self.store.put(key, environment, "race", times)
+                return times
         return None
 
     def settle(self, rows: Sequence[Row], seconds: float) -> None:

@@ -30,11 +30,12 @@ COLUMNS: dict[str, Any] = {
     "elapsed": math.nan,
     "resumed": False,
 }
+SAVED = ("won", "format_version")  # the further columns of a file
 
 
 def check_names(parameters: Iterable[str]) -> None:
     for name in parameters:
-        if name in COLUMNS and name != "config":
+        if name in (*COLUMNS, *SAVED) and name != "config":
             raise BadValue(f"a parameter cannot be called {name!r}: a result column has that name")
 
 

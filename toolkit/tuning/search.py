@@ -141,7 +141,7 @@ def search(
 ) -> Iterator[Point]:
     """Each point at most once, and none that `rows` has. The caller adds results to `rows`."""
     rng, seen = random.Random(seed), {_name(settings_of(row, space)) for row in rows}
-    order = range(space.size) if method == "exhaustive" else space.shuffled(rng)
+    order = range(space.size) if method == "exhaustive" else space.shuffled(seed)
     unseen = (p for p in map(space.__getitem__, order) if _name(p) not in seen)
     if method != "model":
         yield from unseen

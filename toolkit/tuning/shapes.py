@@ -19,9 +19,9 @@ from ..files.tensors import load
 from ..ops.matmul import matmul
 from ..ops.storage import as_shape
 from .arguments import random_tensor
+from .options import as_amount, as_seconds
 from .shape_results import Gemm, Shapes
 from .sweep import sweep
-from .timing import check_seconds
 from .tune import tune
 
 _MODEL_SUFFIXES = (".gguf", ".safetensors", ".npz", ".json")
@@ -40,7 +40,9 @@ def _is_path(value: Any) -> bool:
 
 def _gemms(shapes: Any, format: DType | None, usual: DType, rows: Sequence[int]) -> list[Gemm]:
     found = []
-    if _is_path(shapes) and (as_path(shapes).is_dir() or as_path(shapes).suffix in _MODEL_SUFFIXES):
+    if _is_path(shapes) and (
+        as_path(shapes).is_dir() or as_path(shapes).suffix.lower() in _MODEL_SUFFIXES
+    ):
         for entry in load(shapes, copy=False).entries.values():
             if entry.dtype and len(entry.shape) == 2 and min(entry.shape) > 1:
                 (n, k), stored = entry.shape, format or entry.dtype
@@ -85,12 +87,12 @@ def tune_shapes(
             raise BadValue("Arm Compute Library's strategies run on device='opencl'")
         options = {"space": listed, "search": "exhaustive"} | options
     if seconds is not None:
-        check_seconds("seconds", seconds)
+        seconds = as_seconds("seconds", seconds)
     each = seconds / len(gemms) if seconds else math.inf if listed else _SECONDS_EACH
     if isinstance(dtype, Affine) and all(isinstance(gemm.format, Affine) for gemm in gemms):
         options = {"dtype": "int32"} | options
     device, turned = backends.resolve(device), listed is None if transposed is None else transposed
-    result = Shapes(listed, within)
+    result = Shapes(listed, as_amount("within", within))
 
     def operands(gemm: Gemm) -> list[Any]:
         batch, blocks = (gemm.B,) * (gemm.B > 1), gemm.format.block_size > 4
@@ -102,7 +104,7 @@ def tune_shapes(
         for gemm in gemms:
             try:
                 args = operands(gemm)
-            except BadValue as refusal:
+            except (BadValue, MemoryError) as refusal:
                 result.skipped[gemm] = str(refusal)
                 continue
             tuning = tune(matmul, *args, seconds=each if listed else 0.85 * each, **options)

@@ -6,7 +6,8 @@ import bisect
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..errors import BadType, BadValue
 
 Point: TypeAlias = dict[str, Any]
 Grid: TypeAlias = dict[str, Sequence[Any]]
+MOST_LISTED = 10**6  # values of one parameter, unless they are a range
 
 
 class Values(dict[str, Any]):
@@ -43,14 +45,24 @@ def as_restrictions(given: Any) -> tuple[Callable[..., Any], ...]:
     return rules
 
 
+def plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _values(name: Any, given: Any) -> Sequence[Any]:
     if not isinstance(name, str):
         raise BadType(f"a parameter's name is a string; got {name!r}")
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         given = [given]
+    most = sys.maxsize if isinstance(given, range) else MOST_LISTED
     if not isinstance(given, range):
-        plain = (v.item() if isinstance(v, np.generic) else v for v in given)
-        given = sorted(plain, key=repr) if isinstance(given, set) else list(plain)
+        listed = list(map(plain, itertools.islice(given, most + 1)))
+        given = sorted(listed, key=repr) if isinstance(given, Set) else listed
+    if given[most:]:
+        raise BadValue(
+            f"parameter {name!r} has too many values: a list may have {MOST_LISTED:,}, "
+            "and a range 2**63 - 1"
+        )
     if not given:
         raise BadValue(f"parameter {name!r} has no values to try")
     return given
@@ -86,10 +98,13 @@ class Space:
             point[name] = values[digit]
         return dict(reversed(point.items()))
 
-    def shuffled(self, rng: random.Random) -> Iterator[int]:
-        """Each point's number once, in random order. Memory grows only with what is drawn."""
-        moved: dict[int, int] = {}
-        for last in range(self.size - 1, -1, -1):
-            pick = rng.randint(0, last)
-            yield moved.get(pick, pick)
-            moved[pick] = moved.pop(last, last)
+    def shuffled(self, seed: int) -> Iterator[int]:
+        """Each point's number once, in random order, and in constant memory."""
+        bits, rng = max(self.size.bit_length(), 8), random.Random(seed)
+        keys = [(rng.getrandbits(bits) | 1, rng.getrandbits(bits)) for _ in range(4)]
+        for number in range(1 << bits):
+            for odd, shift in keys:  # each step can be undone, so no two numbers meet
+                number = (number * odd + shift) % (1 << bits)
+                number ^= number >> bits // 2
+            if number < self.size:
+                yield number

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import random
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from ..errors import BadValue
 from .cases import Cases
+from .options import as_count, as_seconds
 from .runner import Runner
 from .runs import Runs, check_names, groups
 from .space import Point, Space
 from .subject import Subject
-from .timing import check_seconds
 from .trials import Row
 
 _MOST_FINALISTS, _FINAL_SECONDS = 8, 0.08  # for each finalist
+_MOST_ROWS, _MOST_RESTRICTED = 10**6, 10**8  # points of a sweep that nothing else would end
 
 
 def finalists(group: Sequence[Row], most: int, always: Row | None = None) -> list[Row]:
@@ -34,19 +33,29 @@ def finalists(group: Sequence[Row], most: int, always: Row | None = None) -> lis
 def _rows(runner: Runner, points: Iterable[Point], seconds: float) -> Generator[Row]:
     rows = []
     with runner.session():
-        for row in runner.run(points, time.perf_counter() + seconds):
+        for row in runner.run(points, runner.started + seconds):
             row.pop("space", None)
             rows.append(row)
             yield row
-        for group in [] if runner.stopped else groups(rows):
+        end = time.perf_counter() + max(seconds / 4, 1)
+        for group in groups(rows):
+            if runner.stopped or time.perf_counter() > end:
+                break
             close = finalists(group, _MOST_FINALISTS)
             runner.settle(close, _FINAL_SECONDS * len(close))
 
 
-def _sampled(space: Space, runner: Runner, count: int, seed: int) -> Iterable[Point]:
-    drawn = itertools.takewhile(lambda _: not runner.stopped, space.shuffled(random.Random(seed)))
-    allowed = (number for number in drawn if runner.allows(space[number]))
-    yield from map(space.__getitem__, sorted(itertools.islice(allowed, count)))
+def _sampled(space: Space, runner: Runner, count: int, seed: int, tidy: bool) -> Iterable[Point]:
+    """In the space's order, each case is built once; but stopping early would bias the sample."""
+    drawn = []
+    for number in space.shuffled(seed):
+        if is_allowed := runner.allows(point := space[number]):
+            drawn.append(number)
+        if not (tidy and is_allowed):  # the runner skips a restricted one, and looks at its clock
+            yield point
+        if len(drawn) == count:
+            break
+    yield from map(space.__getitem__, sorted(drawn) if tidy else ())
 
 
 def sweep(
@@ -95,14 +104,18 @@ def sweep(
     check_names(grids.names)
     runner = Runner(cases, restrictions, timeout, isolate, workers, executor, resume)
     runner.names = grids.names
-    if seconds is not None:
-        check_seconds("seconds", seconds)
+    seconds = math.inf if seconds is None else as_seconds("seconds", seconds)
     points: Iterable[Point] = map(grids.__getitem__, range(grids.size))
+    most = _MOST_RESTRICTED if runner.restrictions else _MOST_ROWS
     if samples is not None:
-        if not isinstance(samples, int) or samples < 1:
-            raise BadValue(f"samples is a count of 1 or more; got {samples!r}")
-        points = _sampled(grids, runner, samples, seed)
+        samples, seed = as_count("samples", samples, most=_MOST_ROWS), as_count("seed", seed, 0)
+        points = _sampled(grids, runner, samples, seed, tidy=seconds == math.inf)
+    elif grids.size > most and seconds == math.inf and not lazy:
+        raise BadValue(
+            f"this space has {grids.size:,} points, and a whole sweep may have {most:,}: "
+            "pass samples= or seconds=, or search it with tk.tune"
+        )
     runs = Runs(grids.names)
     total = min(grids.size, samples or grids.size)
-    runs.expect(_rows(runner, points, seconds or math.inf), runner.stop, total)
+    runs.expect(_rows(runner, points, seconds), runner.stop, total)
     return runs if lazy else runs.wait(progress)

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 from .. import backends, plans
 from ..backends import HOST
-from ..errors import BadType, BadValue
+from ..errors import BadValue, OutOfMemory
 from .display import Shown, duration, settings
 from .host import await_rest
+from .options import as_seconds
 from .subject import Subject
 
 _SHORTEST_SAMPLE = 1e-4  # seconds; it hides the clock's own cost
+_HICCUP = 0.01  # seconds that a cold cache or another process can add to one sample
 
 
 class Sample(NamedTuple):
@@ -87,7 +89,7 @@ class Timer:
         """
         start = time.perf_counter()
         taken = [self.sample()]
-        if taken[0].seconds > max(2 * cutoff, cutoff + 1e-3):  # no warm-up gains that much
+        if taken[0].seconds > max(2 * cutoff, cutoff + _HICCUP):
             return taken
         taken = taken if taken[0].wall > seconds else []
         look = 5
@@ -176,16 +178,10 @@ class Timing(Shown):
             rates = (self.gflops, "GFLOP/s"), (self.gbps, "GB/s")
             facts["rate"] = ", ".join(f"{x:,.4g} {unit}" for x, unit in rates if not math.isnan(x))
             facts["device"] = self.device
-        if self.bound:
-            facts["roofline"] = f"{self.share:.0%} of the {self.bound} limit"
+        with contextlib.suppress(OutOfMemory):  # the roofline reads far more than the caches hold
+            if self.bound:
+                facts["roofline"] = f"{self.share:.0%} of the {self.bound} limit"
         return facts | ({"config": settings(self.config)} if self.config else {})
-
-
-def check_seconds(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise BadType(f"{name} is a number of seconds; got {value!r}")
-    if not value > 0:
-        raise BadValue(f"{name} must be more than 0 seconds; got {value!r}")
 
 
 def _started(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Timer:
@@ -196,7 +192,7 @@ def _started(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Ti
 
 def bench(function: Any, /, *args: Any, seconds: float = 0.2, **keywords: Any) -> Timing:
     """Time `function(*args, **keywords)` for about `seconds`, once it is compiled and warm."""
-    check_seconds("seconds", seconds)
+    seconds = as_seconds("seconds", seconds)
     await_rest()
     timer = _started(function, args, keywords)
     timer.result = None  # so that the next call can have its memory

@@ -25,7 +25,11 @@ from .subject import Subject
 from .timing import Timer, Timing, describe
 
 Row: TypeAlias = dict[str, Any]
-_SETTLED = 0.01
+STATUSES = (
+    "ok", "slow", "invalid", "build error", "wrong", "unwritten", "out of bounds", "changed input",
+    "error", "crash", "timeout", "lost",
+)  # fmt: skip
+_SETTLED, _LONGEST_REASON = 0.01, 4000
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 31
 
 
@@ -36,7 +40,7 @@ class Failed(Exception):
     """
 
     def __init__(self, status: str, reason: str, spoils: bool = False, **known: Any) -> None:
-        self.row: Row = {"status": status, "reason": reason, **known}
+        self.row: Row = {"status": status, "reason": reason[:_LONGEST_REASON], **known}
         self.spoils = spoils  # whether the process can no longer be trusted
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -185,19 +189,15 @@ class Station:
         depth = max((size for each in inputs for size in each.shape), default=1)
         depth = depth if case.depth is None else case.depth
         multiplies = any(len(plan.problem.sizes) == 4 for plan in self._timer.launched)
-        promised = precision if case.depth or (multiplies and not self.subject.is_known) else None
-        errors, reasons = [], []
+        promised = precision if case.depth or multiplies else None
+        errors, reasons, dtypes = [], [], [each.dtype for each in inputs]
         for i, (got, want) in enumerate(zip(results, case.expected, strict=True)):
-            tolerance = case.tolerance
-            if tolerance is None:
-                dtypes = [each.dtype for each in inputs]
-                tolerance = default_tolerance(borrow(got).dtype, dtypes, depth, promised)
-            error, reason = judge(got, want, tolerance)
+            usual = default_tolerance(borrow(got).dtype, dtypes, depth, promised)
+            error, reason = judge(got, want, usual if case.tolerance is None else case.tolerance)
             errors.append(error)
-            reasons += [f"result {i} {reason}" if results[1:] else f"the result {reason}"] * bool(
-                reason
-            )
-        row = {"error": max(errors), "kernel_error": max(errors), "tolerance": tolerance}
+            if reason:
+                reasons.append(f"result {i} {reason}" if results[1:] else f"the result {reason}")
+        row = {"error": max(errors), "kernel_error": max(errors), "tolerance": usual}
         if case.unconverted and not reasons:
             pairs = zip(results, case.unconverted, strict=True)
             row["error"] = max(judge(got, want, math.inf)[0] for got, want in pairs)

@@ -10,10 +10,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..backends import HOST
-from ..errors import BadValue
+from ..errors import BadValue, FileError
 from . import tuned
 from .cases import Cases
 from .checks import HEADROOM
+from .options import as_count, as_seconds
 from .runner import DEFAULT_TIMEOUT, Runner
 from .runs import check_names, groups, winner
 from .search import METHODS, search
@@ -21,7 +22,6 @@ from .space import Point, Space
 from .store import Store
 from .subject import CHECKED_GRID, Subject
 from .sweep import finalists
-from .timing import check_seconds
 from .trials import Row
 from .tuning import Tuning
 from .work_groups import MODES, around
@@ -29,6 +29,8 @@ from .work_groups import MODES, around
 _FINALISTS, _FINAL_SHARE, _LONGEST_FINAL = 4, 0.15, 2.0
 _FINAL_CALLS = 16  # what a final makes at the least
 _WORK_GROUP_SHARE = 0.3
+_HOPELESS = 1.5  # times the best so far
+_MOST_SKIPPED = 10**5  # restricted points, in the look for one to start from
 
 
 def _names(row: Row) -> Point:
@@ -43,22 +45,35 @@ class _Tuner:
         self.runner, self.result, self.method, self.seed = runner, result, method, seed
         runner.names = result.parameters
         self.subject, self.rows = runner.cases.subject, result.rows
+        self.drops_slow = False
 
     def measure(
         self, points: Iterable[Point], deadline: float = math.inf, exempt: bool = True
     ) -> Iterator[Row]:
         for row in self.runner.run(points, deadline, exempt):
-            if row["status"] in ("ok", "slow") and row.get("kernel_error", 0) > self._bound(row):
+            if self.runner.cases.tolerance is None and self._is_past_bound(row):
                 row |= {"status": "wrong", "reason": "its error is past the precision's bound"}
+            if self.drops_slow:
+                self._lower_cutoff(row)
             yield row
 
-    def _bound(self, row: Row) -> float:
+    def _is_past_bound(self, row: Row) -> bool:
         """Real data can take the default past the stated bound; nothing else may go further."""
-        if not self.subject.is_operation or self.runner.cases.tolerance is not None:
-            return math.inf
+        if not self.subject.is_operation or row["status"] not in ("ok", "slow"):
+            return False
         default = self.rows[0] if self.rows else row
-        usual = default.get("kernel_error", 0) if default["status"] == "ok" else 0
-        return max(row["tolerance"] / HEADROOM, 1.1 * usual)
+        usual = default["kernel_error"] if default["status"] == "ok" else 0
+        return row["kernel_error"] > max(row["tolerance"] / HEADROOM, 1.1 * usual)
+
+    def _may_win(self, row: Row) -> bool:
+        """Starting points were measured whatever the restrictions say; only the default is exempt."""
+        known = (row.get("config") or {}) | row["point"]
+        return row["status"] == "ok" and (row is self.rows[0] or self.runner.allows(known))
+
+    def _lower_cutoff(self, row: Row) -> None:
+        if self._may_win(row):
+            cutoffs, hardware = self.runner.cutoffs, row["hardware"]
+            cutoffs[hardware] = min(cutoffs.get(hardware, math.inf), _HOPELESS * row["seconds"])
 
     def explore(self, space: Space, deadline: float) -> Iterator[Row]:
         self.result.parameters += [n for n in space.names if n not in self.result.parameters]
@@ -72,10 +87,14 @@ class _Tuner:
         own = self.subject.kernel.config if self.subject.kernel else {}
         if space.names and all(name in own for name in space.names):
             return {name: own[name] for name in space.names}
-        points = map(space.__getitem__, range(min(space.size, 10**6)))
-        if (first := next(filter(self.runner.allows, points), None)) is None:
-            raise BadValue("the restrictions allow no point at the start of this space")
+        if (first := next(self._allowed(space, in_order=1000), None)) is None:
+            raise BadValue(f"the restrictions allow none of {_MOST_SKIPPED:,} points of this space")
         return first
+
+    def _allowed(self, space: Space, in_order: int = 0) -> Iterator[Point]:
+        numbers = itertools.chain(range(min(in_order, space.size)), space.shuffled(self.seed))
+        points = map(space.__getitem__, itertools.islice(numbers, _MOST_SKIPPED))
+        return filter(self.runner.allows, points)
 
     def branches(self) -> list[Point]:
         default = self.rows[0]
@@ -107,10 +126,10 @@ class _Tuner:
         first = self.start(space)
         # Lanes that would wait for the default can try something meanwhile.
         spare = (self.runner.start() - 1) * bool(space and not self.subject.is_operation)
-        others = search(space, [], self.runner.allows, "random", self.seed) if space else ()
-        company = (
-            p for p in itertools.islice(others, 1000) if p != first and self.runner.allows(p)
+        others = (
+            self._allowed(space, spare + 1 if self.method == "exhaustive" else 0) if space else ()
         )
+        company = (point for point in others if repr(point) != repr(first))
         yield from self.measure([first, *itertools.islice(company, spare)])
         if self.runner.stopped:
             return
@@ -125,7 +144,9 @@ class _Tuner:
             patience = max(5 + 20 * usual, self.seconds / 5)
             self.runner.timeout = math.ceil(min(patience, DEFAULT_TIMEOUT))
         yield from self.measure(self.earlier())
-        self.runner.drops_slow = True
+        self.drops_slow = True
+        for row in self.rows:
+            self._lower_cutoff(row)
         longer = _FINAL_CALLS * default.get("seconds", 0) - self.final  # slow calls need more
         self.reserve = min(max(longer, 0), self.seconds / 3)
         deadline -= self.reserve
@@ -134,10 +155,7 @@ class _Tuner:
             yield from self.explore(space or self.own_space(), deadline)
 
     def _contenders(self) -> list[list[Row]]:
-        """Starting points were measured whatever the restrictions say; only the default may win."""
-        default, allows = self.rows[:1], self.runner.allows
-        others = (row for row in self.rows[1:] if allows((row.get("config") or {}) | row["point"]))
-        return groups([*default, *others])
+        return groups(filter(self._may_win, self.rows))
 
     def run(self, space: Space | None, mode: str | None) -> Generator[Row]:
         seconds, final = self.seconds, self.final
@@ -155,8 +173,17 @@ class _Tuner:
                 self.runner.settle(close, min(final, 0.25 * len(close)))
                 # A default that ran elsewhere says nothing of this hardware.
                 fair = group[0] is self.rows[0] or self.rows[0]["status"] != "ok"
-                if fair and self.subject.is_known and any(row.get("won") for row in close):
-                    self._remember(winner(group))
+                if fair and (best := winner(group)).get("won") and self._suits_plain_calls(best):
+                    self._remember(best)
+
+    def _suits_plain_calls(self, best: Row) -> bool:
+        """They get no arithmetic that the operation would not offer, however well it did here."""
+        if not self.subject.is_operation:
+            return self.subject.is_known
+        default, offered = self.rows[0]["config"], self.rows[0]["space"]
+        usual = (v == default.get(n) or v in offered.get(n, ()) for n, v in _names(best).items())
+        raced_the_default = not self.subject.keywords.get("config")
+        return all(usual) and raced_the_default and not self._is_past_bound(best)
 
     def _remember(self, best: Row) -> None:
         config, default = dict(best["config"]), self.rows[0]
@@ -169,7 +196,7 @@ class _Tuner:
             usual = next(r for r in self.rows if "config" in r and _names(r) == _names(best))
             usual = usual["config"] if usual["point"].keys() <= _names(best).keys() else {}
             changes = {name: value for name, value in config.items() if usual.get(name) != value}
-            # What is outside the backend's own space, such as float16 sums, was checked here only.
+            # What is outside the backend's own space was checked here only.
             outside = config.keys() - best["space"].keys()
             safe = all(config[name] == default["config"].get(name) for name in outside)
             changes.pop("threads", None)  # the best count follows the size
@@ -210,7 +237,7 @@ def tune(
     calls of a toolkit operation or an `OpenCLKernel` then use the winner. The other options are
     those of `sweep`.
     """
-    check_seconds("seconds", seconds)
+    seconds, seed = as_seconds("seconds", seconds), as_count("seed", seed, 0)
     if search not in METHODS:
         raise BadValue(f"search is one of {', '.join(map(repr, METHODS))}; got {search!r}")
     if work_groups not in (None, *MODES):
@@ -237,10 +264,8 @@ def tune(
     for name in names:
         if cases.shapes_case(name) or (subject.is_operation and name == "precision"):
             raise BadValue(f"{name} changes the problem: fix it, or compare values with tk.sweep")
-    runner, result = (
-        Runner(cases, restrictions, timeout, isolate, workers, executor, resume),
-        Tuning(names),
-    )
+    runner = Runner(cases, restrictions, timeout, isolate, workers, executor, resume)
+    result = Tuning(names)
     result.budget = seconds
     rows = _Tuner(runner, result, search, seed).run(grids, work_groups)
     result.expect(rows, runner.stop, None)
@@ -253,3 +278,5 @@ def forget_tuning() -> None:
     """Let plain calls use the defaults again. The measurements stay."""
     with contextlib.closing(Store(tuned.database())) as store:
         tuned.forget(store)
+    if any(tuned.tables()):
+        raise FileError(f"cannot change {store.path}; move it away, or set TOOLKIT_HOME")

@@ -16,7 +16,7 @@ from ..errors import FileError
 
 # By operation and signature, then by environment and sizes: a config, and its changes or None.
 Table: TypeAlias = dict[tuple[str, str], dict[tuple[str, tuple[int, ...]], tuple[Any, Any]]]
-_FARTHEST, _MOST_WORK = 4.001, 8.001  # factors on each of a neighbour's sizes, and on their product
+_FARTHEST, _MOST_WORK = 2.001, 3.001  # doublings of each of a neighbour's sizes, and of all
 _unsaved: dict[Path, Table] = {}
 
 
@@ -64,11 +64,9 @@ def tables() -> list[Table]:
 def _distance(a: tuple[int, ...], b: tuple[int, ...]) -> float:
     if len(a) != len(b):
         return math.inf
-    logs = [math.log(max(x, 1) / max(y, 1)) for x, y in zip(a, b, strict=True)]
-    near = all(abs(x) <= math.log(_FARTHEST) for x in logs) and abs(sum(logs)) <= math.log(
-        _MOST_WORK
-    )
-    return math.hypot(*logs) if near else math.inf
+    logs = [math.log2(max(x, 1) / max(y, 1)) for x, y in zip(a, b, strict=True)]
+    is_far = abs(sum(logs)) > _MOST_WORK or any(abs(x) > _FARTHEST for x in logs)
+    return math.inf if is_far else math.hypot(*logs)
 
 
 def configs(problem: plans.Problem) -> Iterator[plans.Config]:
@@ -94,9 +92,10 @@ def remember(
     """`changes` is what other shapes may try, or None if the config is for this one alone."""
     texts = map(json.dumps, (config, changes))
     statement = "INSERT OR REPLACE INTO tuned VALUES (?, ?, ?, ?, ?, ?) RETURNING 1"
-    if not store.execute(statement, *problem[:2], json.dumps(problem.sizes), environment, *texts):
-        table = _unsaved.setdefault(store.path, {})
-        table.setdefault(problem[:2], {})[environment, problem.sizes] = config, changes
+    unsaved = _unsaved.setdefault(store.path, {}).setdefault(problem[:2], {})
+    unsaved[environment, problem.sizes] = config, changes
+    if store.execute(statement, *problem[:2], json.dumps(problem.sizes), environment, *texts):
+        del unsaved[environment, problem.sizes]
     _read.cache_clear()
     plans.forget()
 

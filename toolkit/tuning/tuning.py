@@ -15,7 +15,8 @@ from .trials import Row
 class Tuning(Runs):
     """The configs that were tried. The first row is the default.
 
-    `verdict` is "faster", "tie" (the default stays), "default failed" or "all failed".
+    `verdict` is "faster", "tie" (the default stays), "unfinished" (it stays, as there was no
+    final), "default failed" or "all failed".
     """
 
     stored = False  # whether plain calls now use `config`
@@ -49,6 +50,8 @@ class Tuning(Runs):
             return "all failed"
         if self._default()["status"] != "ok":
             return "default failed"
+        if not any(row.get("won") for row in self.rows):
+            return "unfinished"
         return "tie" if self._best() is self._default() else "faster"
 
     def _facts(self) -> dict[str, str]:
@@ -58,14 +61,12 @@ class Tuning(Runs):
             facts["verdict"] = {
                 "faster": f"{self.speedup:.2f} times as fast as the default",
                 "tie": "a tie: nothing clearly beat the default, which stays",
+                "unfinished": "the final did not finish, so the default stays",
                 "default failed": f"the default failed: {self._default()['reason']}",
             }[self.verdict] + "; plain calls use it" * (self.stored and self.verdict != "tie")
         return facts
 
     def _frame(self) -> Any:
         frame = super()._frame()
-        return (
-            frame.sort_values("seconds").head(8)
-            if "seconds" in getattr(frame, "columns", ())
-            else frame
-        )
+        is_timed = frame is not None and "seconds" in frame
+        return frame.sort_values("seconds").head(8) if is_timed else frame

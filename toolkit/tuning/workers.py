@@ -17,11 +17,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
-
 from ..errors import DeviceError
 from . import host
-from .cases import Case, Trial
+from .cases import Case, Trial, pickled
 from .trials import Failed, Row, Station
 
 _PATIENCE = 120  # seconds for what the timeout does not cover: starting, loading and building
@@ -170,7 +168,7 @@ class Worker(Lane):
                 raise EOFError
             if not self._ready:
                 self._ready = self._receive(_PATIENCE, "starting")
-            self._pipe.send_bytes(cloudpickle.dumps((step, *args)))
+            self._pipe.send_bytes(pickled((step, *args)))
             answer = self._receive(deadline, "the call" if step == "check" else f"the {step} step")
         except (EOFError, ConnectionError):
             raise self._crash() from None

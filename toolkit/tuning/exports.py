@@ -18,6 +18,7 @@ from .runs import COLUMNS, SAVED, Runs
 from .trials import STATUSES, Row
 
 VERSION = 1
+_MISREADINGS = ValueError, KeyError, TypeError, OverflowError, RecursionError, csv.Error
 
 
 def _plain(value: Any) -> Any:
@@ -31,13 +32,9 @@ def _value(cell: str) -> Any:
     if cell.startswith("'"):
         return cell[1:]
     try:
-        return (
-            json.loads(cell.lower() if cell.strip() in ("TRUE", "FALSE") else cell)
-            if cell
-            else None
-        )
-    except ValueError:
-        return cell
+        return json.loads(cell.lower() if cell.strip() in ("TRUE", "FALSE") else cell)
+    except (ValueError, RecursionError):
+        return cell or None
 
 
 def _cell(value: Any) -> str:
@@ -74,7 +71,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
     if path.suffix.lower() == ".sqlite":
         query = "SELECT record FROM results WHERE kind = 'trial' ORDER BY created"
         for i, (text,) in enumerate(store.read(path, query), 1):
-            row = json.loads(text)
+            row = dict(json.loads(text))
             columns = {name: row.get(name) for name in COLUMNS}
             yield f"row {i}", row["point"] | columns | {"format_version": VERSION}
     elif (text := read_text(path)).lstrip().startswith("{"):
@@ -131,15 +128,7 @@ def _read(path: Path) -> list[Row]:
             place = ""
     except BadFile:
         raise
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-        csv.Error,
-    ) as error:
+    except _MISREADINGS as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise BadFile(f"{path} does not hold toolkit results: {place}{cause}") from None
     return rows

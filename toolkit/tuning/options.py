@@ -18,11 +18,8 @@ def as_seconds(name: str, value: Any) -> float:
 
 
 def as_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not (is_whole and least <= value <= most):
         limit = f" to {most:,}" if most < math.inf else ""
         raise BadValue(f"{name} is a whole number from {least}{limit}; got {value!r}")
     return int(value)

@@ -7,7 +7,7 @@ import contextvars
 import math
 import statistics
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -78,10 +78,10 @@ class Runner:
                     lane.close()
                 self.cases.release()
 
-    def _submit(self, *task: Any) -> Future[Any]:
+    def _submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         """A sweep inside a trial has that trial's turn on the host, and so must its threads."""
         try:
-            return self._threads.submit(contextvars.copy_context().run, *task)
+            return self._threads.submit(contextvars.copy_context().run, function, *args)
         except RuntimeError as error:
             raise OutOfMemory(f"there is no room for a worker's thread: {error}") from error
 

@@ -40,15 +40,14 @@ def _is_path(value: Any) -> bool:
 
 def _gemms(shapes: Any, format: DType | None, usual: DType, rows: Sequence[int]) -> list[Gemm]:
     found = []
-    if _is_path(shapes) and (
-        as_path(shapes).is_dir() or as_path(shapes).suffix.lower() in _MODEL_SUFFIXES
-    ):
+    path = as_path(shapes) if _is_path(shapes) else None
+    if path and (path.is_dir() or path.suffix.lower() in _MODEL_SUFFIXES):
         for entry in load(shapes, copy=False).entries.values():
             if entry.dtype and len(entry.shape) == 2 and min(entry.shape) > 1:
                 (n, k), stored = entry.shape, format or entry.dtype
                 found += [Gemm(m, n, k, 1, stored) for m in as_shape(rows)]
     else:
-        for shape in map(as_shape, read_shapes(shapes) if _is_path(shapes) else shapes):
+        for shape in map(as_shape, read_shapes(path) if path else shapes):
             if len(shape) not in (3, 4) or min(shape) < 1:
                 raise BadValue(f"a shape is (M, N, K) or (M, N, K, B), each from 1; got {shape}")
             m, n, k, b = (*shape, 1)[:4]

@@ -66,7 +66,7 @@ class _Tuner:
         return row["kernel_error"] > max(row["tolerance"] / HEADROOM, 1.1 * usual)
 
     def _may_win(self, row: Row) -> bool:
-        """Starting points were measured whatever the restrictions say; only the default is exempt."""
+        """Starting points are measured whatever the restrictions say; only the default may win."""
         known = (row.get("config") or {}) | row["point"]
         return row["status"] == "ok" and (row is self.rows[0] or self.runner.allows(known))
 
@@ -126,9 +126,8 @@ class _Tuner:
         first = self.start(space)
         # Lanes that would wait for the default can try something meanwhile.
         spare = (self.runner.start() - 1) * bool(space and not self.subject.is_operation)
-        others = (
-            self._allowed(space, spare + 1 if self.method == "exhaustive" else 0) if space else ()
-        )
+        in_order = (spare + 1) * (self.method == "exhaustive")
+        others = self._allowed(space, in_order) if space else ()
         company = (point for point in others if repr(point) != repr(first))
         yield from self.measure([first, *itertools.islice(company, spare)])
         if self.runner.stopped:

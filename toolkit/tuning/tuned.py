@@ -29,7 +29,10 @@ def _path(home: str | None) -> Path:
     if not home:
         import platformdirs
 
-        home = platformdirs.user_data_dir("tensor-kernel-toolkit")
+        try:
+            home = platformdirs.user_data_dir("tensor-kernel-toolkit")
+        except RuntimeError:  # a user without a home is treated as one whose home is read-only
+            home = os.path.join(os.devnull, "no-home")
     return Path(os.path.expanduser(home)).absolute() / "results.sqlite"
 
 

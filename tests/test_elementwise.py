@@ -126,9 +126,21 @@ def test_floored_division_is_exact_beside_whole_quotients(dtype):
     same(tk.remainder(a, b), a % b)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+def test_integer_division_by_one_number(dtype):
+    info, rng = np.iinfo(dtype), np.random.default_rng(0)
+    top = min(info.max, 2**32)
+    for b in {1, 3, 7, 127, top // 3, top - 1, top, *([0, -1, -7, -top] if info.min else [0])}:
+        multiples = np.sort(rng.integers(-top * (info.min < 0), top, 999)) // (b or 1) * b
+        a = np.r_[edges(info.dtype.name), (multiples[:, None] + [-1, 0, 1]).ravel().astype(dtype)]
+        with np.errstate(all="ignore"):
+            same(tk.floor_divide(a, b), a // b, b)
+            same(tk.trunc_divide(a, b), (a - np.fmod(a, b)) // b, b)
+
+
 @pytest.mark.parametrize("on", ["reference", "cpu"])
 def test_easy_powers_are_the_general_ones(on):
-    for dtype, exponent in itertools.product(("float32", "int8"), (2.0, 0.5)):
+    for dtype, exponent in itertools.product(("float32", "int8"), (2.0, 0.5, -1, 3)):
         x = tk.asarray(edges(dtype), device=on)
         general = tk.elementwise(lambda a, b: a**b)(x, exponent)
         np.testing.assert_allclose(x**exponent, general, rtol=3e-7, strict=True)

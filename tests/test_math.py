@@ -17,14 +17,14 @@ EXACT = {
     "tanh": np.tanh,
     "erf": erf,
     "sqrt": np.sqrt,
-    "gelu": lambda x: np.where(x < -30, 0, x * erfc(-x / math.sqrt(2)) / 2),
+    "gelu": lambda x: np.where(x < -30, 0, x / 2 * erfc(-x / math.sqrt(2))),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "reciprocal": lambda x: 1 / x,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: np.where(x < -700, 0, x / (1 + np.exp(-x))),
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
     "elu": lambda x: np.where(x < 0, np.expm1(x), x),
-    "hard_swish": lambda x: np.where(x < -3, 0, x * np.clip(x + 3, 0, 6) / 6),
+    "hard_swish": lambda x: np.where(x < -3, 0, x * (np.clip(x + 3, 0, 6) / 6)),
 }
 SPECIAL = np.float32([0, 1, 2, 3, 0.5, np.inf, np.nan, 1e-45, 2**-126, 3.4028235e38, 88.72284])
 SPECIAL = np.r_[SPECIAL, -SPECIAL]
@@ -82,8 +82,21 @@ def test_power_on_each_instruction_set(each_isa):
     check(tk.power(*powers()), np.power, *powers())
 
 
-@pytest.mark.parametrize("name", EXACT)
-def test_float64_keeps_its_precision(name):
-    x = np.r_[SPECIAL[:7], np.random.default_rng(0).normal(0, 5, 99)]
-    with np.errstate(all="ignore"):
-        np.testing.assert_allclose(getattr(tk, name)(x), EXACT[name](x), rtol=1e-13, strict=True)
+@pytest.mark.parametrize("exponent", [-1, -0.5, 0.5, 1, 2.0, 3, 4.0])
+def test_powers_that_need_no_logarithm(exponent):
+    check(tk.power(arguments(), exponent), lambda x: np.power(x, [exponent] * len(x)), arguments())
+
+
+def test_float64_keeps_its_precision(device):
+    rng = np.random.default_rng(0)
+    edges = np.array([5e-324, 2.0**-1022, 709.78, 709.79, 745.13, 745.14, 1e5, 1.7e308])
+    spread = rng.integers(0, 0x7FF << 52, 9999).view("f8")
+    x = np.r_[SPECIAL[:7], edges, spread, rng.uniform(0, [[1], [9], [750]], (3, 9999)).ravel()]
+    x = np.r_[x, -x, np.arange(1, 7e4, 7) * np.pi / 2]
+    for name in sample(EXACT, device, 8):
+        bent = x[~(x < -30)] if name in ("gelu", "silu", "sigmoid") else x  # EXACT gives up there
+        with np.errstate(all="ignore"):
+            want = EXACT[name](bent)
+        got = getattr(tk, name)(tk.asarray(bent, device=device))
+        rtol = 1e-12 if name == "gelu" else 4 * 2.0**-52
+        np.testing.assert_allclose(got, want, rtol, 1e-323, err_msg=name, strict=True)

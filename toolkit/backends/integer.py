@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 
 import numpy as np
 
-from ..kernel import F32, F64, I32, I64, U64, Pointer, Value
+from ..kernel import F32, F64, I32, I64, U32, U64, Pointer, Value
 from ..kernel.llvm import LLVMBuilder
 
 
@@ -37,27 +38,47 @@ def absolute(x: Value) -> Value:
     return x.k.where(x < 0, negative(x), x)
 
 
-def _quotient(a: Value, b: Value) -> Value:
-    """Processors divide vectors of floats only. With enough digits, that truncates the same."""
-    if not isinstance(a.k, LLVMBuilder) or a.type.itemsize == 8:
-        return a / b
-    real = F32 if a.type.itemsize < 4 else F64
-    return (a.cast(real) / b.cast(real)).cast(a.type)
+def _float_quotient(a: Value, b: Value, floored: bool) -> Value:
+    """By a reciprocal, which leaves the loop if the divisor is one number.
+
+    The product is moved off the whole numbers: by more than its error, and less than `1 / b`.
+    """
+    k, (real, slack) = a.k, (F32, 2.0**-20) if a.type.itemsize < 4 else (F64, 2.0**-40)
+    inverse = k.where(b.eq(0), 0, 1 / b.cast(real))
+    if floored:
+        quotient = k.call("floor", k.mad(a.cast(real), inverse, abs(inverse) * 0.5))
+    else:
+        quotient = a.cast(real) * (inverse * (1 + slack))
+    if a.type == I32:  # only -2**31 / -1 does not fit, and it wraps to its negative
+        quotient = k.where(quotient < 2.0**31, quotient, -(2.0**31))
+    return quotient.cast(U32 if a.type == U32 else I32).cast(a.type)
 
 
-def trunc_divide(a: Value, b: Value) -> Value:
-    """Division by zero gives zero."""
+def _plain_quotient(a: Value, b: Value, floored: bool) -> Value:
     k = a.k
     if a.type.kind == "u":
-        return k.where(b.eq(0), 0, _quotient(a, k.max(b, 1)))
+        return k.where(b.eq(0), 0, a / k.max(b, 1))
     traps = b.eq(0) | b.eq(-1)
-    return k.where(traps, multiply(a, b), _quotient(a, k.where(traps, 1, b)))
-
-
-def floor_divide(a: Value, b: Value) -> Value:
-    quotient = trunc_divide(a, b)
+    quotient = k.where(traps, multiply(a, b), a / k.where(traps, 1, b))
     rest = subtract(a, multiply(quotient, b))
-    return subtract(quotient, (rest.ne(0) & b.ne(0) & ((rest ^ b) < 0)).cast(a.type))
+    crosses = rest.ne(0) & b.ne(0) & ((rest ^ b) < 0)
+    return subtract(quotient, crosses.cast(a.type)) if floored else quotient
+
+
+def _quotient(a: Value, b: Value, floored: bool) -> Value:
+    """Division by zero gives zero. Processors divide vectors of floats only."""
+    k = a.k
+    if not isinstance(k, LLVMBuilder):
+        return _plain_quotient(a, b, floored)
+    if a.type.itemsize < 8:
+        return _float_quotient(a, b, floored and a.type.kind == "i")
+    result = k.variable(_float_quotient(a.cast(I32), b.cast(I32), floored).cast(a.type))
+    with k.when(k.any(unsigned(absolute(a) | absolute(b)) >= 2**31)):
+        result.value = _plain_quotient(a, b, floored)
+    return result.value
+
+
+trunc_divide, floor_divide = (functools.partial(_quotient, floored=f) for f in (False, True))
 
 
 def remainder(a: Value, b: Value) -> Value:

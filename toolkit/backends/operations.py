@@ -98,6 +98,22 @@ def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(b < 0, np.where(abs(a) == 1, a ** (b % 2), 0), a ** np.maximum(b, 0))
 
 
+def _root(x: Value) -> Value:
+    """As `pow` has it: never negative."""
+    return x.k.where(x.eq(-np.inf), np.inf, x.k.call("sqrt", x) + 0)
+
+
+EASY_POWERS: dict[float, Kernel] = {
+    -1: lambda x: 1 / x, -0.5: lambda x: 1 / _root(x), 0.5: _root, 1: lambda x: x,
+    2: _square, 3: lambda x: x * x * x, 4: lambda x: _square(x * x),
+}  # fmt: skip
+
+
+def _easy_power(exponent: float) -> tuple[Rule, Kernel, Reference]:
+    """The exponent is still an operand, since it has a say in the result's type."""
+    return "arithmetic", _either(lambda x, _: EASY_POWERS[exponent](x), integer.power), _power
+
+
 def _trunc_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.trunc(a / b) if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
@@ -150,11 +166,7 @@ _ROWS: dict[str, tuple[Rule, Kernel, Reference]] = {
         _trunc_divide,
     ),
     "power": ("arithmetic", _either(math.power, integer.power), _power),
-    "power_of_2.0": ("quotient", _square, np.square),
-    "power_of_0.5": (
-        "quotient", lambda x: x.k.where(x.eq(-np.inf), np.inf, x.k.call("sqrt", x) + 0),
-        lambda x: np.where(x == -np.inf, np.inf, np.sqrt(x) + 0),
-    ),
+    **{f"power_of_{exponent}": _easy_power(exponent) for exponent in EASY_POWERS},
     "square": ("arithmetic", _square, np.square),
     "squared_difference": (
         "arithmetic", lambda a, b: _square(integer.subtract(a, b)), lambda a, b: np.square(a - b),

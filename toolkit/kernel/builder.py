@@ -37,6 +37,7 @@ class Builder(ABC):
 
     index: Type
     converts_half: bool  # whether `from_half` and `to_half` exist
+    unchanging: set[str]  # the buffers whose memory nothing writes during a launch
 
     @abstractmethod
     def parameter(self, name: str, type: Type | None = None) -> Value:
@@ -67,7 +68,7 @@ class Builder(ABC):
     def call(self, name: str, *args: Value) -> Value:
         """neg, fabs, sqrt, floor, ceil, trunc, rint, fma or mad on floats; clz on integers.
 
-        Also exp, expm1, log, log1p, pow, sin, cos, erf, erfc and fmod, from the target's library.
+        Also pow, sin, cos, erf, erfc and fmod, from the target's library.
         """
 
     @abstractmethod
@@ -112,6 +113,10 @@ class Builder(ABC):
 
     def prefetch(self, pointer: Pointer) -> None:  # noqa: B027
         """Hint that memory will be read soon. The address need not be valid."""
+
+    def pin(self, value: Value) -> Value:
+        """The same value, with a hint to compute all its lanes by here, and to regroup nothing."""
+        return value
 
     def gather(self, pointer: Pointer, index: Value, count: Value | None) -> Value:
         lanes = range(index.lanes)

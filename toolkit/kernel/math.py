@@ -1,24 +1,27 @@
-"""exp, log, erf and their kin, within 4 ulp over float32's whole range.
+"""exp, log, erf and their kin, within 4 ulp over the whole range, as vector arithmetic.
 
-float32 is vector arithmetic on polynomials; float64 goes to the target's own library.
+In float64, `power`, `erf` and `gelu` go to the target's own library.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
+from . import series
 from .llvm import LLVMBuilder
-from .value import BOOL, F32, F64, I32, U32, Value
+from .value import BOOL, F32, F64, I32, Value
 
 ROUNDINGS = {"even": "rint", "away": "trunc", "trunc": "trunc", "floor": "floor", "ceil": "ceil"}
 ROUNDER = 1.5 * 2**23  # adding it leaves a small number's nearest integer in the low bits
 _LN2_HIGH = 355 / 512  # so short that its products with exponents are exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
+_LN2_LOW = -2.1219444005469057e-4
+_HALF_PI = {
+    F32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
+    F64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
+}
+_EXP_RANGE = {F32: (-110, 90), F64: (-750, 710)}  # beyond it, the result is 0 or infinite
 _LARGE_ANGLE = 1e5  # beyond it, those three parts of pi / 2 are too few
 
 
@@ -39,8 +42,15 @@ def isnan(x: Value) -> Value:
 
 def with_sign(magnitude: Value, source: Value) -> Value:
     """A number that is not negative, with the sign of `source`."""
-    word = np.dtype(f"u{source.type.itemsize}")
-    return (magnitude.view(word) | source.view(word) & 1 << 8 * word.itemsize - 1).view(source.type)
+    return (_bits(magnitude) | _bits(source) & 1 << 8 * source.type.itemsize - 1).view(source.type)
+
+
+def _bits(x: Value, kind: str = "u") -> Value:
+    return x.view(np.dtype(f"{kind}{x.type.itemsize}"))
+
+
+def _rounder(x: Value) -> float:
+    return 1.5 * 2 ** np.finfo(x.type).nmant
 
 
 def bounded(x: Value, low: float, high: float) -> Value:
@@ -48,135 +58,64 @@ def bounded(x: Value, low: float, high: float) -> Value:
     return x.k.min(high, x.k.max(low, x))
 
 
-def _fitted(low: float, high: float, degree: int) -> Callable[..., Callable[[Value], Value]]:
-    """Turn a function into its Chebyshev interpolant, which is fitted on first use."""
-
-    def decorate(function: Callable[[float], float]) -> Callable[[Value], Value]:
-        @functools.cache
-        def coefficients() -> list[float]:
-            fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-            return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()[::-1]
-
-        def horner(x: Value) -> Value:
-            first, *rest = coefficients()
-            return functools.reduce(lambda s, c: x.k.mad(s, x, c), rest, x.k.constant(first, F32))
-
-        return horner
-
-    return decorate
-
-
-@_fitted(-0.347, 0.347, 5)
-def _exp_series(r: float) -> float:
-    return (math.expm1(r) - r) / r**2
-
-
-@_fitted(0, 1 / 9, 4)
-def _atanh_series(z: float) -> float:
-    return 2 * (math.atanh(z**0.5) / z**0.5 - 1) / z
-
-
-@_fitted(0, 0.03, 2)
-def _atanh_rest(z: float) -> float:
-    return sum(2 * z**i / (2 * i + 5) for i in range(12))
-
-
-@_fitted(0, 0.64, 3)
-def _sin_series(z: float) -> float:
-    return (math.sin(z**0.5) / z**0.5 - 1) / z
-
-
-@_fitted(0, 0.64, 3)
-def _cos_series(z: float) -> float:
-    return (math.cos(z**0.5) - 1) / z
-
-
-@_fitted(0, 1, 6)
-def _erf_series(z: float) -> float:
-    return math.erf(z**0.5) / z**0.5 - 1
-
-
-@_fitted(0, 3, 7)
-def _log_erfc(beyond_one: float) -> float:
-    return math.log(math.erfc(1 + beyond_one))
-
-
-@_fitted(0, 0.5625, 4)
-def _normal_middle(z: float) -> float:
-    return math.erf((z / 2) ** 0.5) / 2 / z**0.5
-
-
-@_fitted(-0.6, 0.67, 11)
-def _normal_tail(u: float) -> float:
-    """What is left of the normal distribution's tail at `t` without its steep factors."""
-    t = 3 * (1 + u) / (1 - u)
-    return math.erfc(t / 2**0.5) / 2 * math.exp(t * t / 2) * (t + 0.75) - 0.4375
-
-
 def _split_exp(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     """`p` and a whole `n` with `exp(x + low) = (1 + p) * 2**n`."""
     k = x.k
-    n = k.mad(x, 1 / math.log(2), ROUNDER) - ROUNDER
+    n = k.mad(x, 1 / math.log(2), _rounder(x)) - _rounder(x)
     r = k.mad(n, -_LN2_HIGH, x)
     r = k.mad(n, -_LN2_LOW, r) if low is None else r + k.mad(n, -_LN2_LOW, low)
-    return k.mad(r * r, _exp_series(r), r), n
+    return k.mad(r * r, series.exp(r), r), n
 
 
 def _two_to(n: Value, plus: int = 0) -> Value:
-    """For a whole exponent from -126 to 127."""
-    return ((n + (ROUNDER + 127 + plus)).view(U32) << 23).view(F32)
+    """For the whole exponent of a normal float."""
+    info = np.finfo(n.type)
+    return (_bits(n + (_rounder(n) + info.maxexp - 1 + plus)) << info.nmant).view(n.type)
 
 
 def _scaled(x: Value, n: Value, shrinks: bool = False) -> Value:
-    """`x * 2**n`, rounded once, for a whole `n` from -180 to 180; to 0 if it `shrinks`."""
-    k = x.k
-    if isinstance(k, LLVMBuilder) and k.isa.has("avx512f") and x.lanes % 16 == 0:
+    """`x * 2**n`, rounded once, for a whole `n` up to 80 out of range; to 0 if it `shrinks`."""
+    k, info = x.k, np.finfo(x.type)
+    if isinstance(k, LLVMBuilder) and k.isa.has("avx512f") and x.type == F32 and x.lanes % 16 == 0:
         name, parts = "x86.avx512.mask.scalef.ps.512", range(0, x.lanes, 16)
         pairs = [(x[at : at + 16], n[at : at + 16]) for at in parts]
         return k.join([k.intrinsic(name, a, a, b, a, "i16 -1", "i32 4") for a, b in pairs])
     if shrinks:
-        return x * _two_to(n, 64) * 2.0**-64
-    both = (n + (ROUNDER + 2 * 127)).view(U32)
-    return x * (both >> 1 << 23).view(F32) * (both - (both >> 1) << 23).view(F32)
+        return x * _two_to(n, 80) * 2.0**-80
+    both = _bits(n + (_rounder(n) + 2 * (info.maxexp - 1)))
+    first, second = ((half << info.nmant).view(x.type) for half in (both >> 1, both - (both >> 1)))
+    return x * first * second
 
 
 def exp(x: Value) -> Value:
-    if x.type == F64:
-        return x.k.call("exp", x)
-    p, n = _split_exp(bounded(x, -110, 90))
+    p, n = _split_exp(bounded(x, *_EXP_RANGE[x.type]))
     return _scaled(p + 1, n)
 
 
 def _decay(x: Value) -> Value:
     """`exp(-abs(x))`."""
-    if x.type == F64:
-        return exp(-abs(x))
-    p, n = _split_exp(x.k.max(-110, -abs(x)))
+    p, n = _split_exp(x.k.max(_EXP_RANGE[x.type][0], -abs(x)))
     return _scaled(p + 1, n, shrinks=True)
 
 
 def _expm1(x: Value) -> Value:
     """`exp(x) - 1`, for `x` from -80 to 80."""
-    if x.type == F64:
-        return x.k.call("expm1", x)
     p, n = _split_exp(x)
     return x.k.mad(p, _two_to(n), _two_to(n) - 1)
 
 
 def _log1p(f: Value) -> Value:
     """`log(1 + f)`, for `f` from -1/2 to 1."""
-    if f.type == F64:
-        return f.k.call("log1p", f)
     s = f / (f + 2)
-    return f.k.mad(s, f.k.mad(s * s, _atanh_series(s * s), -f), f)
+    return f.k.mad(s, f.k.mad(s * s, series.atanh(s * s), -f), f)
 
 
 def _split_log(x: Value) -> tuple[Value, Value]:
     """`m` within a factor sqrt(2) of 1, and a whole `e`, with `x = m * 2**e`."""
-    k, tiny = x.k, x < 2.0**-126
-    bits = abs(k.where(tiny, x * 2.0**23, x)).view(I32)
-    e = bits - int(np.float32(0.5**0.5).view(I32)) >> 23
-    return (bits - e * 2**23).view(F32), k.where(tiny, e - 23, e).cast(F32)
+    k, digits, tiny = x.k, np.finfo(x.type).nmant, x < np.finfo(x.type).tiny
+    bits = _bits(abs(k.where(tiny, x * 2.0**digits, x)), "i")
+    e = bits - _bits(k.constant(0.5**0.5, x.type), "i") >> digits
+    return (bits - e * 2**digits).view(x.type), k.where(tiny, e - digits, e).cast(I32).cast(x.type)
 
 
 def _log_limits(x: Value, usual: Value) -> Value:
@@ -186,8 +125,6 @@ def _log_limits(x: Value, usual: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    if x.type == F64:
-        return x.k.call("log", x)
     m, e = _split_log(x)
     return _log_limits(x, x.k.mad(e, _LN2_HIGH, x.k.mad(e, _LN2_LOW, _log1p(m - 1))))
 
@@ -216,7 +153,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     term_low += cube * (2 / 3 - float(np.float32(2 / 3))) + (cube_low + z_low * s) * (2 / 3)
     high, first_low = _sum(e * _LN2_HIGH, s * 2)
     high, second_low = _sum(high, term)
-    rest = s_low * (z + 1) * 2 + term_low + first_low + second_low + cube * z * _atanh_rest(z)
+    rest = s_low * (z + 1) * 2 + term_low + first_low + second_low + cube * z * series.atanh_rest(z)
     return _sum(high, x.k.mad(e, _LN2_LOW, rest))
 
 
@@ -227,7 +164,7 @@ def power(x: Value, y: Value) -> Value:
     high, low = _long_log(abs(x))
     exponent, error = _product(_log_limits(abs(x), high), y)
     error = k.where(abs(exponent) < 110, k.mad(low, y, error), 0)
-    p, n = _split_exp(bounded(exponent, -110, 90), error)
+    p, n = _split_exp(bounded(exponent, *_EXP_RANGE[F32]), error)
     result = k.where(y.eq(0) | abs(x).eq(1) & y.eq(y) | x.eq(1), 1, _scaled(p + 1, n))
     whole = k.call("trunc", y).eq(y)
     odd = whole & k.call("trunc", y * 0.5).ne(y * 0.5)
@@ -248,15 +185,14 @@ def fmod(a: Value, b: Value) -> Value:
 
 def _sine(x: Value, name: str, quarter_turns: int) -> Value:
     k = x.k
-    if x.type == F64:
-        return k.call(name, x)
-    rounded = k.mad(x, 2 / math.pi, ROUNDER)
-    quadrant, r = rounded.view(U32) + quarter_turns, x
-    for part in _HALF_PI:
-        r = k.fma(rounded - ROUNDER, -part, r)
+    rounded = k.mad(x, 2 / math.pi, _rounder(x))
+    quadrant, r = _bits(rounded) + quarter_turns, x
+    for part in _HALF_PI[x.type]:
+        r = k.fma(rounded - _rounder(x), -part, r)
     z = r * r
-    sine, cosine = k.mad(r * z, _sin_series(z), r), k.mad(z, _cos_series(z), 1)
-    near = (k.where((quadrant & 1).eq(0), sine, cosine).view(U32) ^ quadrant >> 1 << 31).view(F32)
+    sine, cosine = k.mad(r * z, series.sin(z), r), k.mad(z, series.cos(z), 1)
+    sign = quadrant >> 1 << 8 * x.type.itemsize - 1
+    near = (_bits(k.where((quadrant & 1).eq(0), sine, cosine)) ^ sign).view(x.type)
     result = k.variable(near if quarter_turns else k.where(x.eq(0), x, near))
     large = abs(x) > _LARGE_ANGLE
     with k.when(k.any(large)):
@@ -277,8 +213,8 @@ def erf(x: Value) -> Value:
     if x.type == F64:
         return k.call("erf", x)
     t = k.min(4, abs(x))
-    far = -_expm1(_log_erfc(t - 1))
-    return with_sign(k.where(t < 1, k.mad(t, _erf_series(t * t), t), far), x)
+    far = -_expm1(series.log_erfc(t - 1))
+    return with_sign(k.where(t < 1, k.mad(t, series.erf(t * t), t), far), x)
 
 
 def tanh(x: Value) -> Value:
@@ -293,9 +229,7 @@ def sigmoid(x: Value) -> Value:
 
 def silu(x: Value) -> Value:
     k = x.k
-    if x.type == F64:
-        return k.max(-800, x) * sigmoid(x)
-    below = k.max(-120, -abs(x))
+    below = k.max(_EXP_RANGE[x.type][0] - 10, -abs(x))
     p, n = _split_exp(below)
     tail, small = (_scaled(each, n, shrinks=True) for each in (k.mad(below, p, below), p + 1))
     return k.where(x < 0, tail, x) / (small + 1)
@@ -316,7 +250,7 @@ def gelu(x: Value) -> Value:
     t = k.min(15, abs(x))
     p, n = _split_exp(*_product(t * -0.5, t))
     ratio = t / (t + 0.75)
-    flat = k.fma(ratio, 0.4375, ratio * _normal_tail((t - 3) / (t + 3)))
+    flat = k.fma(ratio, 0.4375, ratio * series.normal_tail((t - 3) / (t + 3)))
     tail = _scaled(k.fma(flat, p, flat), n, shrinks=True)
-    near = k.mad(x * x, _normal_middle(x * x), x * 0.5)
+    near = k.mad(x * x, series.normal_middle(x * x), x * 0.5)
     return k.where(t < 0.75, near, k.where(x < 0, -tail, x - tail))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..backends.formula import Formula, single
-from ..backends.operations import OPERATIONS
+from ..backends.operations import EASY_POWERS, OPERATIONS
 from ..errors import BadType, BadValue, Overflow
 from .apply import Config, apply
 from .trace import trace
@@ -117,7 +117,7 @@ _MULTIPLY, _POWER, _SHIFT, _ROUNDING_SHIFT, _LEAKY_RELU, _ELU = (
     single(name, 2)
     for name in ("multiply", "power", "right_shift", "rounding_right_shift", "leaky_relu", "elu")
 )
-_EASY_POWERS = {exponent: single(f"power_of_{exponent}", 1) for exponent in (2.0, 0.5)}
+_EASY_POWERS = {exponent: single(f"power_of_{exponent}", 2) for exponent in EASY_POWERS}
 _SHIFTED_PRODUCT, _CLIP, _WHERE = (single(name, 3) for name in ("shifted_product", "clip", "where"))
 
 
@@ -137,9 +137,8 @@ def power(a: Any, b: Any, *, dtype: Any = None, out: Any = None, config: Config 
     """`a ** b`. For integers, a negative exponent gives the true power, truncated."""
     if type(b) is int and b == 2:
         return square(a, dtype=dtype, out=out, config=config)
-    if type(b) is float and b in _EASY_POWERS:
-        return apply(_EASY_POWERS[b], (a,), dtype, out, config)
-    return apply(_POWER, (a, b), dtype, out, config)
+    formula = _EASY_POWERS.get(b, _POWER) if isinstance(b, int | float) else _POWER
+    return apply(formula, (a, b), dtype, out, config)
 
 
 def right_shift(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import tracemalloc
 
 import gguf
@@ -217,6 +218,7 @@ def test_python_values_in_gguf_metadata(tmp_path):
     given = {
         "general.alignment": (256, "UINT32"), "minus": (-1, "INT32"), "big": (2**40, "INT64"),
         "half": (0.5, "FLOAT32"), "huge": (1e300, "FLOAT64"), "no": (False, "BOOL"),
+        "tiny": (1e-60, "FLOAT64"), "endless": (float("inf"), "FLOAT32"),
         "ids": ([1, 2], "INT32"), "mixed": ([1, 0.5], "FLOAT32"), "text": ("", "STRING"),
     }  # fmt: skip
     tk.save(tmp_path / "t.gguf", {"a": A, "b": -A}, metadata={k: v[0] for k, v in given.items()})
@@ -253,3 +255,70 @@ def test_memory_follows_one_tensor(kind, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * megabyte.nbytes
+
+
+@pytest.mark.parametrize("kind", ["npy", *KINDS])
+def test_long_tensors_move_in_pieces(kind, tmp_path, monkeypatch):
+    for module in ("disk", "mapping"):
+        monkeypatch.setattr(f"toolkit.files.{module}.PIECE", 100)
+    path = tmp_path / f"t.{kind}"
+    for name in ["float32"] + ["int4", "float6_e2m3fn"] * (kind != "gguf"):
+        whole = sample(tk.dtype(name), (37, 21))
+        for tensor in (whole, whole.T, whole[1::3], whole.reshape(-1)[1:]):
+            tk.save(path, tensor if kind == "npy" else {"a": tensor})
+            assert_same(tk.load(path) if kind == "npy" else tk.load(path)["a"], tensor)
+
+
+def test_a_transposed_tensor_is_saved_without_a_whole_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("toolkit.files.mapping.PIECE", 1 << 16)
+    array = sample(tk.dtype("float32"), (1000, 1000)).numpy().T
+    tracemalloc.start()
+    tk.save(tmp_path / "t.npy", array)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < array.nbytes / 4 and np.load(tmp_path / "t.npy").tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_a_tensor_that_lies_past_four_gigabytes(kind, tmp_path):
+    """The file is sparse, so it takes no room."""
+    path, size = tmp_path / f"t.{kind}", 2**32 + 64
+    if kind == "gguf":
+        writer = gguf.GGUFWriter(path, "llama")
+        writer.add_tensor_info("vast", (size,), np.dtype("i1"), size)
+        writer.add_tensor_info("a", A.shape, A.dtype, A.nbytes)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        start = -(-path.stat().st_size // 32) * 32
+    else:
+        fields = {
+            "vast": {"dtype": "I8", "shape": [size], "data_offsets": [0, size]},
+            "a": {"dtype": "F32", "shape": A.shape, "data_offsets": [size, size + A.nbytes]},
+        }
+        header = json.dumps(fields).encode()
+        start = path.write_bytes(len(header).to_bytes(8, "little") + header)
+    with path.open("r+b") as file:
+        file.seek(start + size - 1)
+        file.write(b"\7" + A.tobytes())
+    np.testing.assert_array_equal(tk.load(path)["a"].numpy(), A)
+    assert tk.load(path, copy=False)["vast"][-2:].tolist() == [0, 7]
+
+
+def test_headers_that_only_old_or_odd_writers_give(tmp_path):
+    np.save(path := tmp_path / "t.npy", A)
+    path.write_bytes(path.read_bytes().replace(b"(4, 6), }  ", b"(4L, 6L), }"))
+    np.testing.assert_array_equal(tk.load(path).numpy(), A)
+    np.save(path, np.ones((1,) * 40))
+    assert tk.load(path).ndim == 40
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_open_file_is_pickled_by_its_path(kind, tmp_path):
+    tk.save(path := tmp_path / f"t.{kind}", {"a": np.zeros(9999, "f4"), "b": A})
+    data = pickle.dumps(tk.load(path))
+    assert len(data) < 999 and pickle.loads(data)["b"].tolist() == A.tolist()
+    tk.save(path, {"b": -A})
+    with pytest.raises(OSError, match="was changed"):
+        pickle.loads(data)

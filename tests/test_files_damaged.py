@@ -1,5 +1,6 @@
 """Bad files and failing writes give clear errors, and lose nothing."""
 
+import json
 import os
 import pickle
 import resource
@@ -158,6 +159,7 @@ def test_wrong_paths_and_names(tmp_path):
         ("t.gguf", {"a": A, "q": Q.T}, None, "transpose it back"),
         ("t.gguf", {"a": A}, {"k": [1, "a"]}, "lists of one type"),
         ("t.gguf", {"a": A}, {"k": None}, "lists of one type"),
+        ("t.gguf", {"a": A}, {"k": "\ud800"}, "surrogate"),
         ("t.gguf", {"a": A}, {"general.alignment": 24}, "power of two"),
         ("t.safetensors", {"a": "text"}, None, "cannot save 'a'"),
         ("t.safetensors", {"q": Q.T}, None, "'q'.*transpose it back"),
@@ -186,3 +188,35 @@ def test_a_full_disk_leaves_the_old_file_whole(name, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("offsets", [(0, 4, 0, 4), (0, 4, 8, 12), (0, 2, 2, 8), (0, 4, 4, 8.0)])
+def test_safetensors_must_fill_their_file_as_the_library_demands(offsets, tmp_path):
+    spans = {"a": offsets[:2], "b": offsets[2:]}
+    fields = {n: {"dtype": "F32", "shape": [1], "data_offsets": at} for n, at in spans.items()}
+    header = json.dumps(fields).encode()
+    data = struct.pack("<Q", len(header)) + header + bytes(int(offsets[-1]))
+    (tmp_path / "t.safetensors").write_bytes(data)
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.deserialize(data)
+    with pytest.raises(tk.ToolkitError, match="header is not valid"):
+        tk.load(tmp_path / "t.safetensors")
+
+
+@pytest.mark.parametrize("offset", [224, 252])
+def test_gguf_tensors_that_overlap_or_are_misaligned_are_refused(offset, tmp_path):
+    tk.save(path := tmp_path / "t.gguf", {"a": A, "b": A})
+    old, new = (struct.pack("<QQIQ", 32, 2, 0, n) for n in (256, offset))
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(tk.ToolkitError, match="'b' is misaligned, or overlaps"):
+        tk.load(path)
+
+
+def test_a_false_length_in_a_vast_file_is_not_followed(tmp_path):
+    path = tmp_path / "t.gguf"
+    path.write_bytes(b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, 8, 2**28))
+    os.truncate(path, 2**32)
+    with pytest.raises(tk.ToolkitError, match="header is over"):
+        tk.load(path)
+    with pytest.raises(tk.ToolkitError, match="may have 1,048,576"):
+        tk.read_shapes(path)

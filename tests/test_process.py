@@ -203,6 +203,11 @@ def test_opencl_after_a_fork_is_an_error_and_no_hang(run, opencl):
             print(refused(x.numpy), flush=True)
             os._exit(0)
         assert os.wait()[1] == 0 and x.tolist() == [1, 2]
+
+        import multiprocessing
+        with multiprocessing.get_context("fork").Pool(1) as children:
+            for use in (tk.negative, tk.Tensor.numpy):
+                assert "spawn" in refused(lambda: children.apply(use, [x]))
     """)
 
 
@@ -222,3 +227,84 @@ def test_a_home_that_cannot_be_written(run, tmp_path):
 def test_heavy_packages_load_only_on_use(run):
     heavy = {"pandas", "matplotlib", "pyopencl", "gguf", "safetensors", "ipywidgets", "scipy"}
     assert not heavy & set(run("assert work(0); print(*sys.modules)").split())
+
+
+def test_a_user_without_a_home(run):
+    """As in a container that runs under a number which the system has no name for."""
+    run("""
+        import pwd
+        pwd.getpwuid = {}.__getitem__
+        for name in ("HOME", "TOOLKIT_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
+            os.environ.pop(name, None)
+        assert tk.matmul([[2.0]], [[3.0]]).item() == 6
+    """)
+
+
+def test_ctrl_c_and_exit_while_saving_leave_the_old_file_alone(run, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    (folder / "t.gguf").write_bytes(b"old")
+    code = """
+        from toolkit.files.mapping import Entry, TensorFile
+        def save(midway):
+            first = Entry(tk.dtype("int8"), (9,), lambda: tk.asarray(np.ones(9, "i1")))
+            entries = {"a": first, "b": first._replace(read=lambda: midway() or first.read())}
+            tk.save("t.gguf", TensorFile("gguf", entries, {}))
+
+        os.chdir(os.environ["FOLDER"])
+        try:
+            save(lambda: signal.raise_signal(signal.SIGINT))
+        except KeyboardInterrupt:
+            print(*os.listdir())
+        reached = threading.Event()
+        stall = lambda: reached.set() or time.sleep(99)
+        threading.Thread(target=save, args=[stall], daemon=True).start()
+        assert reached.wait() and len(os.listdir()) == 2
+    """
+    assert run(code, FOLDER=str(folder)) == "t.gguf"
+    assert [path.read_bytes() for path in folder.iterdir()] == [b"old"]
+
+
+def test_exit_while_threads_are_in_kernels(run):
+    run("""
+        a, busy = np.ones((512, 512), "f4"), threading.Semaphore(0)
+        def repeat(call):
+            while True:
+                call(a.copy())
+                busy.release()
+
+        for call in (lambda x: tk.matmul(x, x), lambda x: tk.quantize(x, "q4_0")):
+            call(a)
+            threading.Thread(target=repeat, args=[call], daemon=True).start()
+        for _ in range(20):
+            busy.acquire()
+    """)
+
+
+def test_callers_share_a_weight_while_it_is_packed(run):
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        x, values = np.random.default_rng(0).standard_normal((2, 96, 256), "f4")
+        for threads in (2, 13):
+            tk.set_threads(threads)
+            w = tk.quantize(values, "q4_0")
+            def is_right(rows):
+                return np.allclose(x[:rows] @ w.T, x[:rows] @ w.numpy().T, atol=1e-3)
+            with ThreadPoolExecutor(6) as callers:
+                assert all(callers.map(is_right, [1, 96] * 20))
+    """)
+
+
+def test_forked_children_share_an_open_archive_with_a_thread(run, tmp_path):
+    code = """
+        import multiprocessing
+        tk.save(os.environ["FILE"], {str(i): np.full(2000, i) for i in range(20)})
+        file = tk.load(os.environ["FILE"])
+        def read(passes):
+            return all(t.tolist() == [int(n)] * 2000 for _ in passes for n, t in file.items())
+
+        threading.Thread(target=read, args=[range(10**9)], daemon=True).start()
+        with multiprocessing.get_context("fork").Pool(4) as children:
+            assert all(children.map(read, [range(3)] * 8))
+    """
+    run(code, FILE=str(tmp_path / "t.npz"))

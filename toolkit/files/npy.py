@@ -10,6 +10,7 @@ import contextlib
 import functools
 import io
 import math
+import os
 import re
 import zipfile
 import zlib
@@ -176,14 +177,17 @@ def _zip_errors(source: Source) -> Iterator[None]:
 
 
 def _member(
-    source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo, dtype: DType | None
+    source: Source,
+    archive: Callable[[int], zipfile.ZipFile],
+    info: zipfile.ZipInfo,
+    dtype: DType | None,
 ) -> Entry:
     name = info.filename.removesuffix(".npy")
     source.require(info.compress_size, repr(name))
     ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _DEFLATE_RATIO}.get(info.compress_type)
     if ratio is None or name == info.filename:
         return unreadable(source, name, (), "it is not an array as numpy stores them")
-    with archive.open(info) as file:
+    with archive(os.getpid()).open(info) as file:
         header = _header(source, name, file)
     needed = header.length + header.nbytes
     if not header.type.hasobject and not needed == info.file_size <= ratio * info.compress_size:
@@ -191,7 +195,7 @@ def _member(
 
     def data() -> np.ndarray:
         raw = allocate("cpu", header.nbytes)
-        with _zip_errors(source), archive.open(info) as file:
+        with _zip_errors(source), archive(os.getpid()).open(info) as file:
             file.read(header.length)
             for start in range(0, raw.size, _CHUNK):
                 chunk = raw[start : start + _CHUNK]
@@ -202,9 +206,10 @@ def _member(
 
 
 def load_archive(source: Source, dtypes: Mapping[str, DType]) -> TensorFile:
+    # Each process has its own, because another thread may hold an archive's lock during a fork.
+    archive = functools.cache(lambda process: zipfile.ZipFile(source))
     with _zip_errors(source):
-        archive = zipfile.ZipFile(source)
-        infos = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+        infos = {i.filename.removesuffix(".npy"): i for i in archive(os.getpid()).infolist()}
         if any(info.filename.endswith("data.pkl") for info in infos.values()):
             raise BadFile(
                 f"{source.path} is a PyTorch pickle, which could run code when loaded; use the "

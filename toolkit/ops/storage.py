@@ -17,7 +17,7 @@ from ..backends.host import needs_room
 from ..backends.reference import storage as host
 from ..dtypes import Affine, Block, DType
 from ..dtypes import dtype as as_dtype
-from ..errors import BadType, BadValue
+from ..errors import BadType, BadValue, DeviceError
 from ..kernel import U8
 from ..layout import Layout, Shape, contiguous, layout, strided
 from ..tensor import Tensor
@@ -236,7 +236,12 @@ def copied(tensor: Tensor, device: str) -> Tensor:
 
 
 def _restore(dtype: DType, raw: np.ndarray, shape: Shape, order: Shape, device: str) -> Tensor:
-    return _copied(dtype, contiguous(dtype, shape, backends.resolve(device)), raw).transpose(order)
+    place = contiguous(dtype, shape, device)
+    try:
+        backends.resolve(device)
+    except DeviceError:  # its first use raises this; a pool whose worker dies here waits forever
+        return Tensor(dtype, place, (raw,), None).transpose(order)
+    return _copied(dtype, place, raw).transpose(order)
 
 
 def pickled(tensor: Tensor) -> tuple[Any, ...]:

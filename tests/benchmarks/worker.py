@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from benchmarks.install import PEER_PYTHON
 
 # CLBlast runs on the project's Python so that it gets the same OpenCL driver as we do.
-ON_PROJECT_PYTHON = {"toolkit", "clblast", "fresh"}
+ON_PROJECT_PYTHON = {"toolkit", "clblast", "fresh", "formats"}
 THREAD_VARIABLES = [
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",

@@ -58,11 +58,12 @@ class Image:
         return self.k.emit(f"read_imagef({self.ref}, (int){(index // 4).ref})", F32, lanes)
 
 
-def _declaration(parameter: Value | Pointer | Image) -> str:
+def _declaration(parameter: Value | Pointer | Image, unchanging: bool) -> str:
     if isinstance(parameter, Value):
         return f"{spell(parameter.type)} {parameter.ref}"
-    kind = "__global uchar*" if isinstance(parameter, Pointer) else "__read_only image1d_buffer_t"
-    return f"{kind} {parameter.ref}"
+    if isinstance(parameter, Image):
+        return f"__read_only image1d_buffer_t {parameter.ref}"
+    return f"__global uchar* {'restrict ' * unchanging}{parameter.ref}"
 
 
 class OpenCLBuilder(Builder):
@@ -71,7 +72,7 @@ class OpenCLBuilder(Builder):
     Unless the device `divides_exactly`, its float32 quotients and roots may be a few ulp off.
     """
 
-    converts_half = True
+    converts_half, most_lanes = True, 16
     options: tuple[str, ...] = ()  # for the driver's compiler
 
     def __init__(
@@ -79,6 +80,7 @@ class OpenCLBuilder(Builder):
     ) -> None:
         self.name, self.index, self.divides_exactly = name, index, divides_exactly
         self._table_room = LOCAL_TABLE_BYTES * local_tables
+        self.unchanging: set[str] = set()
         self._declarations: dict[str, None] = {}
         self._elements: dict[str, Type] = {}  # the declared type of each pointer's array
         self._copies: dict[str, tuple[Pointer, int]] = {}
@@ -91,7 +93,8 @@ class OpenCLBuilder(Builder):
         self._names, self._depth = 0, 1
 
     def text(self) -> str:
-        parameters = ",\n    ".join(map(_declaration, self.parameters.values()))
+        declared = (_declaration(p, name in self.unchanging) for name, p in self.parameters.items())
+        parameters = ",\n    ".join(declared)
         required = "__attribute__((reqd_work_group_size({}, {}, 1))) "
         attributes = required.format(*self.group) if self.group else ""
         return "\n".join([

@@ -46,8 +46,7 @@ _REGISTER, _WIDEST_IN_LIBRARY = 8, 16
 
 
 class PoclBuilder(OpenCLBuilder):
-    """Its vectors may have any power of two of lanes."""
-
+    most_lanes = 64
     options = ("-D_OPENCL_H_",)  # the header's guard
 
     def _spell(self, type: Type, lanes: int = 1) -> str:

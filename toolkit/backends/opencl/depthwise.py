@@ -10,7 +10,6 @@ from ..access import Run
 from ..operands import Operands
 from ..product import Product, Shapeless
 from . import runtime
-from .design import check_group
 from .matrices import Aligned, is_aligned
 
 
@@ -42,8 +41,8 @@ def plan(product: Product, on: runtime.Device, index: Type, chosen: plans.Config
     aligned = " ".join(s for s, axis in axes.items() if is_aligned(product.layouts[s], axis, lanes))
     details = lanes, n % lanes == 0, n != product.a.shape[-1], aligned
     code = runtime.kernel(on, index, _depthwise, product.shapeless, *details)
-    group = int(chosen.get("lws_x", min(128, code.largest_group)))
-    check_group(on, (group, 1), code.largest_group)
+    group = int(chosen.get("lws_x", code.group(128)))
+    code.check((group, 1))
     grid = -(-m * -(-n // lanes) // group) * group
     launch = runtime.Launch(code, product.buffers, product.scalars, (grid,), (group,))
     launch.config = {"n0": lanes, "lws_x": group}

@@ -140,17 +140,8 @@ def design(product: Product, on: Device, config: plans.Config) -> Design:
     return result
 
 
-def check_group(on: Device, group: tuple[int, int], most: int) -> None:
-    sides = on.info.max_work_item_sizes
-    if group[0] * group[1] > most or group[0] > sides[0] or group[1] > sides[1]:
-        raise BadConfig(
-            f"a work-group of {group[0]} x {group[1]} is too large: {on.info.name} runs at most "
-            f"{most} work-items of this kernel, and {sides[0]} x {sides[1]}. Lower lws_x or lws_y"
-        )
-
-
 def _check(design: Design, on: Device, strategy: str, group: tuple[int, int]) -> None:
-    check_group(on, group, on.info.max_work_group_size)
+    on.check(group, on.info.max_work_group_size)
     sums, team = design.m0 * design.n0, group[0] * group[1]
     itemsize = design.product.epilogue.sums.itemsize
     local, private = 0, sums * itemsize

@@ -1,4 +1,7 @@
-"""Elementwise kernels on OpenCL. Neighbouring work-items take neighbouring vectors."""
+"""Elementwise kernels on OpenCL.
+
+Neighbouring work-items take neighbouring vectors. On a CPU, a work-group of one walks a tile.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,14 @@ import functools
 import operator
 
 from ... import plans
-from ...kernel import I32, I64, Value
+from ...kernel import I64, Value
 from ...kernel.opencl import OpenCLBuilder
+from .. import tiles
 from ..access import Run
 from ..elementwise import Step, Work, coordinates, write_step
 from . import runtime
 
-_SHORT_REACH = 1 << 27  # elements whose bytes, and whose bits if they are packed, int32 can count
+_BAND = 8  # rows, where an operand runs down the columns
 
 
 def _elementwise(k: OpenCLBuilder, step: Step, lanes: int, unroll: int, band: int) -> None:
@@ -44,29 +48,39 @@ def _elementwise(k: OpenCLBuilder, step: Step, lanes: int, unroll: int, band: in
                     write_step(k, step, [run(row, column, 1)], k.parameter)
 
 
+def _tile(k: OpenCLBuilder, tiling: tiles.Tiling) -> None:
+    tiles.write_tile(k, k.work_item(), tiling, k.parameter, {})
+
+
+def _by_tiles(on: runtime.Device, work: Work, config: plans.Config) -> runtime.Launch:
+    tiling, scalars, tasks = tiles.cut(work, config)
+    code = runtime.kernel(on, I64, _tile, tiling)
+    return runtime.Launch(code, work.buffers(), scalars, (tasks,), (1,))
+
+
+def _by_vectors(on: runtime.Device, work: Work, config: plans.Config) -> runtime.Launch:
+    step, lanes, unroll, columns = work.step(), config["lanes"], config["unroll"], work.shape[-1]
+    band, rows = _BAND if step.crosses else 1, work.output.size // max(columns, 1)
+    vectors = -(-rows // band) * band * -(-columns // lanes)
+    index = runtime.index_type(work.places.values(), vectors * lanes)
+    code = runtime.kernel(on, index, _elementwise, step, lanes, unroll, band)
+    group = config.setdefault("group", code.group(256))
+    code.check((group, 1))
+    grid, scalars = -(-vectors // (group * unroll)) * group, work.scalars() | {"rows": rows}
+    return runtime.Launch(code, work.buffers(), scalars, (grid,), (group,))
+
+
 def plan(work: Work, config: plans.Config) -> plans.Plan:
     on, step = runtime.device(work.output.device), work.step()
     groups = [1 << i for i in range(min(on.info.max_work_group_size, 1024).bit_length())]
-    space: plans.Space = {"lanes": step.widths(16), "unroll": [1, 2, 4, 8], "group": groups[-6:]}
-    plans.check(config, space | {"group": groups})
-    columns = max(work.shape[-1], 1)
-    most = max(n for n in (1, 4, 16) if n <= columns or step.rank == 1) if on.is_cpu else 1
-    default = {
-        "lanes": step.widths(most)[-1],
-        "unroll": 1 if on.is_cpu else 4,
-        "group": min(256, groups[-1]),
-    }
+    widths, is_simd = step.widths(on.builder.most_lanes), on.lanes > 1
+    space: plans.Space = {"lanes": widths[-5:], "unroll": [1, 2, 4, 8]}
+    plans.check(config, space | {"lanes": widths, "group": groups})
+    if is_simd:
+        default = tiles.vectors(step, work.shape[-1], on.lanes, widths[-1]) | {"group": 1}
+    else:
+        default = {"lanes": 1, "unroll": 4}
     config = default | config
-    lanes, unroll, group = config["lanes"], config["unroll"], config["group"]
-    places = work.places.values()
-    reach = max(p.offset + p.size + sum(abs(a.stride) * a.size for a in p.axes) for p in places)
-    band = (16 if on.is_cpu else 8) if step.crosses else 1
-    index = I32 if reach < _SHORT_REACH else I64
-    code = runtime.kernel(on, index, _elementwise, step, lanes, unroll, band)
-    rows = work.output.size // columns
-    vectors = -(-rows // band) * band * -(-columns // lanes)
-    grid = max(-(-vectors // (group * unroll)), 1) * group
-    scalars = work.scalars() | {"rows": rows}
-    launch = runtime.Launch(code, work.buffers(), scalars, (grid,), (group,))
-    launch.config, launch.space = config, space
+    launch = (_by_tiles if is_simd and config["group"] == 1 else _by_vectors)(on, work, config)
+    launch.config, launch.space = config, space | {"group": sorted({config["group"], *groups[-6:]})}
     return launch

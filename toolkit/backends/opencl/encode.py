@@ -24,6 +24,6 @@ def _quantize(k: OpenCLBuilder, lanes: int, write: Callable[..., None], *args: A
 def plan(device: str, work: Work) -> runtime.Launch:
     on = runtime.device(device)
     code = runtime.kernel(on, I64, _quantize, on.lanes, work.write, *work.args)
-    group = 1 if on.is_cpu else min(32, on.info.max_work_group_size)  # private arrays are large
+    group = code.group(1 if on.lanes > 1 else 32)  # private arrays are large
     grid, scalars = -(-work.items // group) * group, work.scalars | {"items": work.items}
     return runtime.Launch(code, work.buffers, scalars, (grid,), (group,))

@@ -10,7 +10,7 @@ from ...errors import BadConfig
 from ...kernel import Type
 from ..product import Product
 from . import depthwise, direct, memory, runtime, split, staged, strategies
-from .design import check_group, design
+from .design import design
 from .sides import Side, cut
 from .tile import Design
 
@@ -38,7 +38,7 @@ class _Plan(plans.Plan):
             raise BadConfig(f"split_k={parts} needs {self.partial:,} bytes, too many for a buffer")
         index = _index_type(product, *copies, self.partial)
         self.code = runtime.kernel(on, index, _KERNELS.get(config["strategy"], direct.gemm), made)
-        check_group(on, group, self.code.largest_group)
+        self.code.check(group)
 
         self.steps: list[tuple[list[_Fill], runtime.Launch]] = []
         names = [*product.buffers, "packed", "a_reshaped", "b_reshaped", "partial"]
@@ -62,7 +62,7 @@ class _Plan(plans.Plan):
         if made.split:
             lanes = split.LANES if n % split.LANES == 0 else 1
             code = runtime.kernel(on, index, split.add_parts, product.shapeless, lanes)
-            items, size = batches * m * n // lanes, min(code.largest_group, 128)
+            items, size = batches * m * n // lanes, code.group(128)
             cover = (-(-items // size) * size,), (size,)
             self.steps.append(([], runtime.Launch(code, names, common | {"items": items}, *cover)))
 

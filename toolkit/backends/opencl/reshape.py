@@ -110,7 +110,7 @@ class Reshaper:
         scalars |= {"M": rows.stop, "first_batch": batches.start, "padded_k": padded_k}
         scalars |= {"items": down * along, "pieces": max(along if source.along_k else down, 1)}
         scalars["span"] = span
-        group = min(8 if span > most else _GROUP, code.largest_group)
+        group = code.group(8 if span > most else _GROUP)
         grid = max(-(-down * along // group), 1) * group, 1, len(batches)
         buffers = [*access.buffers("a", self.place.dtype), "a_reshaped"]
         return runtime.Launch(code, buffers, scalars, grid, (group, 1, 1), "pack")

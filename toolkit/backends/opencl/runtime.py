@@ -16,7 +16,7 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from ... import plans
-from ...errors import BadValue, DeviceError
+from ...errors import BadConfig, BadValue, DeviceError
 from ...kernel import I32, I64, Type, Value
 from ...kernel.opencl import OpenCLBuilder
 from ...kernel.pocl import PoclBuilder
@@ -153,6 +153,14 @@ class Device:
         if simulated:  # it misreads some of its optimiser's vector code
             self.options.append("-cl-opt-disable")
 
+    def check(self, group: tuple[int, int], most: int) -> None:
+        sides = self.info.max_work_item_sizes
+        if group[0] * group[1] > most or group[0] > sides[0] or group[1] > sides[1]:
+            raise BadConfig(
+                f"a work-group of {group[0]} x {group[1]} is too large: {self.info.name} runs at "
+                f"most {most} work-items of this kernel, and {sides[0]} x {sides[1]}"
+            )
+
 
 _devices: dict[str, Device] = {}
 _building = threading.Lock()  # for contexts and programs
@@ -196,6 +204,14 @@ class Kernel:
             self.largest_group = on.info.max_work_group_size
         self.setting_arguments = threading.Lock()
         self.scalars: object = None  # those that the handle holds now
+
+    def group(self, most: int) -> int:
+        """The largest power of two of work-items, up to `most`, that the kernel runs in a row."""
+        most = min(most, self.largest_group, self.device.info.max_work_item_sizes[0])
+        return 1 << most.bit_length() - 1
+
+    def check(self, group: tuple[int, int]) -> None:
+        self.device.check(group, self.largest_group)
 
 
 @functools.lru_cache(maxsize=1024)

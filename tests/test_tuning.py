@@ -16,8 +16,8 @@ from tuning_kernels import DOUBLE, NO_TAIL, doubled, doubling, doubling_argument
 
 import toolkit as tk
 from toolkit import plans
-from toolkit.backends.cpu import runtime
-from toolkit.errors import BadConfig, BadType, BadValue
+from toolkit.backends.cpu import elementwise, runtime
+from toolkit.errors import BadConfig, BadType, BadValue, FileError
 from toolkit.tuning import machine, trials, tuned, work_groups
 from toolkit.tuning.search import search
 from toolkit.tuning.space import Space
@@ -117,6 +117,55 @@ def test_a_products_own_space_is_searched_and_its_winner_is_right_elsewhere(cost
         assert tk.compare(got, rows.astype(float) @ weight.numpy().T).relative_rmse < 8e-3
 
 
+def test_a_config_that_was_slow_beside_a_faster_one_can_win_without_it(costs):
+    x = normal(4096)
+    costs(lambda config: {8: 0.01, 4: 0.02}.get(config["unroll"], 0.04))
+    first = tk.tune(tk.exp, x, space={"unroll": [8, 4]}, search="exhaustive")
+    assert list(first.table.status) == ["ok", "ok", "slow"]
+    # Nor may the earlier winner, which is now ruled out, make it look slow.
+    found = tk.tune(tk.exp, x, space={"unroll": [8, 4]}, restrictions=lambda p: p.unroll < 8)
+    assert found.config["unroll"] == unroll(x) == 4
+
+
+def test_a_stopped_search_claims_no_tie_and_stores_nothing(costs):
+    costs(lambda config: 0.01 if config["unroll"] == 8 else 0.02)
+    found = tk.tune(tk.exp, normal(4096), space={"unroll": [8, 2]}, search="exhaustive", lazy=True)
+    for row in found:
+        if row["unroll"] == 8:
+            found.stop()
+    assert (found.verdict, found.stored, len(found)) == ("unfinished", False, 2)
+
+
+def test_plain_calls_get_no_float16_sums_however_well_they_did(costs):
+    ones = np.ones((8, 64), np.float32)  # which they sum exactly
+    costs(lambda config: 0.01 if config.get("accumulator") == "float16" else 0.02)
+    found = tk.tune(tk.matmul, ones, ones.T, space={"accumulator": ["float16"]})
+    assert (found.verdict, found.stored) == ("faster", False)
+    x = normal(8, 64)
+    assert tk.compare(tk.matmul(x, x.T), x.astype(float) @ x.T).relative_rmse < 3e-6
+
+
+def test_plain_calls_get_nothing_that_only_a_loose_tolerance_let_through(costs, monkeypatch):
+    real = elementwise.plan
+
+    def plan(work, config):
+        made = real(work, config)
+        if config.get("unroll") == 8:
+            made.run = lambda buffers: None
+        return made
+
+    monkeypatch.setattr(elementwise, "plan", plan)
+    costs(lambda config: 0.01 if config["unroll"] == 8 else 0.02)
+    found = tk.tune(tk.exp, normal(99), space={"unroll": [8]}, tolerance=math.inf)
+    assert (found.verdict, found.stored) == ("faster", False) and unroll(normal(99)) != 8
+
+
+def test_a_winner_that_never_met_the_default_is_not_stored(costs):
+    costs(lambda config: {4: 0.03, 8: 0.02}.get(config["unroll"], 0.01))
+    found = tk.tune(tk.exp, normal(99), space={"unroll": [8]}, config={"unroll": 4})
+    assert found.config["unroll"] == 8 != unroll(normal(99))
+
+
 def test_restrictions_bind_an_operations_own_space(costs):
     costs(lambda config: 0.01 / config["unroll"])
     found = tk.tune(tk.exp, normal(99), restrictions=lambda p: p.unroll < 8 and p.lanes == 4)
@@ -181,6 +230,28 @@ def test_an_unused_macro_is_a_tie(opencl, costs):
         {"UNUSED": 0},
         [True] * 2,
     )
+
+
+@pytest.mark.parametrize(
+    "line, is_read",
+    [("", False), ("TILE_X", True), ("TI\\\nLE_X", True), ("#include NAME", True)]
+    + [("#define J(a, b) a##b\nJ(TILE_, X)", True), ("#define J(a, b) a##b\nJ(TILE_, Y)", False)],
+)
+def test_only_what_the_source_may_read_needs_a_build(opencl, line, is_read):
+    assert ("TILE_X" in doubling(line).defines({"TILE_X": 1})) == is_read
+    assert "TILE_X" in doubling("OTHER").defines({"TILE_X": 1, "OTHER": "TILE_X"})
+
+
+def test_local_memory_and_numpy_numbers_reach_a_worker(opencl):
+    import pyopencl as cl
+
+    source = "kernel void k(global int *a, local int *l) { l[0] = N; a[0] = l[0]; }"
+    kernel = tk.OpenCLKernel(
+        source, "k", grid=lambda p: (1, 1), outputs=[0], config={"N": np.int8(7)}
+    )
+    args, options = (np.zeros(1, np.int32), cl.LocalMemory(4)), {"workers": 1, "seed": np.int8(1)}
+    found = tk.tune(kernel, *args, space={}, reference=np.int32([7]), **options)
+    assert found.stored and found.config == {"N": 7}
 
 
 def test_any_change_is_a_miss(opencl, monkeypatch, tmp_path):
@@ -344,6 +415,8 @@ def test_a_read_only_database_is_still_read(costs, monkeypatch):
         tk.sweep(tk.sin, x)
     tuned._read.cache_clear(), plans.forget()
     assert unroll(x) == 8 and path.read_bytes() == before
+    with pytest.warns(StoreWarning), pytest.raises(FileError, match="cannot change"):
+        tk.forget_tuning()
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,9 +1,11 @@
 """Sweeps in this process: what parameters mean, the checks, and the results."""
 
+import csv
 import itertools
 import json
 import math
 import random
+import re
 import threading
 import time
 
@@ -181,6 +183,30 @@ def test_a_billion_points_cost_nothing():
     assert lazy.total == 10**9 and [row["b"] for row in itertools.islice(lazy, 3)] == [0, 1, 2]
 
 
+def test_a_sample_ends_on_time_and_from_all_over_the_space():
+    space, options = {"a": range(10**9)}, {"samples": 10**6, "seconds": 0.05}
+    assert not len(here(lambda a: 0, space=space, restrictions=lambda p: False, **options))
+    runs = here(lambda a: 0, space=space, lazy=True, **options | {"seconds": 600})
+    assert max(row["a"] for row in itertools.islice(runs, 10)) > 10**8
+
+
+def test_a_lack_of_memory_costs_one_row_and_is_not_remembered():
+    def inputs(size):
+        return np.zeros(size, np.uint8)
+
+    table = here(len, inputs=inputs, space={"size": [1, 2**62, 2]}).table
+    assert list(table.status) == ["ok", "error", "ok"] and "MemoryError" in table.reason[1]
+    for _ in range(2):
+        (row,) = here(bytes, 2**62, resume=True)
+        assert (row["status"], row["resumed"]) == ("error", False)
+
+
+def test_a_products_precision_sets_the_tolerance_against_any_reference():
+    w = tk.quantize(W, "q4_0")
+    (row,) = tk.sweep(tk.matmul, X, w.T, precision="fast", reference=X @ w.numpy().T)
+    assert row["status"] == "ok" and row["error"] > 1e-5
+
+
 def test_a_space_has_each_point_once():
     space = Space([{"a": [1, 2, 3], "b": np.arange(2)}, {"a": "text"}])
     want = [{"a": a, "b": b} for a in (1, 2, 3) for b in (0, 1)] + [{"a": "text"}]
@@ -238,6 +264,11 @@ def test_the_best_is_the_fastest_and_the_first_wins_a_tie(monkeypatch):
         ({"space": [1, 2]}, BadType, "maps names"),
         ({"restrictions": "n < 3"}, BadType, "is a function"),
         ({"space": {"n": [1]}, "restrictions": lambda p: p.m}, BadValue, "'m' has no value"),
+        ({"space": {"n": itertools.count()}}, BadValue, "too many values"),
+        ({"space": {"n": range(10**20)}}, BadValue, "too many values"),
+        ({"space": {"n": range(10**9)}}, BadValue, "pass samples= or seconds="),
+        ({"samples": 10**9}, BadValue, "from 1 to 1,000,000"),
+        ({"flops": "many"}, BadValue, "flops is a number"),
         ({"timeout": -1}, BadValue, "timeout"),
         ({"timeout": 1, "isolate": False}, BadValue, "need worker processes"),
         ({"outputs": [1]}, BadValue, "argument 1"),
@@ -251,6 +282,7 @@ def test_bad_options(options, error, message):
 
 
 TEXTS = ["=1+1", "<b>$x$</b>", "4", 'a,"b"\nc', "'; DROP TABLE results; --", "é", "-x"]
+TEXTS += ["", "007", "1-2", "True", "1,5", "\t@x"]
 
 
 @pytest.fixture
@@ -266,7 +298,8 @@ def test_text_stays_text(awkward, tmp_path):
     page = awkward._repr_html_()
     assert "<b>" not in page and "<script>" not in page and "&lt;script&gt;" in page
     awkward.save(tmp_path / "runs.csv")
-    assert "\n'=1+1," in (tmp_path / "runs.csv").read_text()
+    saved = (tmp_path / "runs.csv").read_text()
+    assert all(f"\n'{text}," in saved for text in ("=1+1", "007", "1-2", "True", "\t@x"))
     assert set(TEXTS) <= set(tk.results().table.text)
 
 
@@ -275,6 +308,35 @@ def test_exports_come_back_the_same(awkward, tmp_path, name):
     awkward.save(tmp_path / name)
     back = tk.results(tmp_path / name)
     assert back.table.equals(awkward.table) and back.best.text == awkward.best.text
+
+
+def test_a_spreadsheet_may_save_the_file_again(awkward, tmp_path):
+    awkward.save(path := tmp_path / "runs.csv")
+    with open(path, newline="") as file:
+        lines = [[re.sub(r"^(\d+)\.", r"\1,", cell) for cell in line] for line in csv.reader(file)]
+    with open(path, "w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=";").writerows([["Title"], [], *lines, [""] * 20])
+    assert tk.results(path).table.equals(awkward.table)
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("ok,fast,{},1", "line 3: seconds cannot be 'fast'"),
+        ("ok,-1,{},1", "seconds cannot be -1"),
+        ("ok,,{},1", "has no time"),
+        ("OK,1,{},1", "'OK' is no status"),
+        ("ok,1,7,1", "config cannot be 7"),
+        ("ok,1,5,{},1", "line 3 has 5 cells"),
+        ('ok,1,"{', "unexpected end"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_its_line(tmp_path, line, message):
+    (path := tmp_path / "r.csv").write_text(
+        f"status,seconds,config,format_version\nok,1,,1\n{line}"
+    )
+    with pytest.raises(BadFile, match=message):
+        tk.results(path)
 
 
 def test_other_hardware_is_compared_and_never_ranked(awkward, tmp_path):

@@ -1,6 +1,7 @@
 """Whatever crashes or hangs, on this machine or on an executor's workers."""
 
 import ctypes
+import fcntl
 import multiprocessing
 import os
 import re
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +19,9 @@ from tuning_kernels import doubled, doubling, doubling_arguments, faults
 
 import toolkit as tk
 from toolkit.kernel import isa
+from toolkit.tuning import host
+from toolkit.tuning.cases import Trial
+from toolkit.tuning.workers import Worker
 
 
 def until(condition):
@@ -27,11 +32,14 @@ def until(condition):
     pytest.fail("it never happened")
 
 
+def state(pid):
+    with open(f"/proc/{pid}/stat") as stat:
+        return stat.read().rpartition(")")[2].split()[0]
+
+
 def is_gone(pid):
     try:
-        os.kill(pid, 0)
-        with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[0] == "Z"
+        return state(pid) == "Z"
     except (ProcessLookupError, FileNotFoundError):
         return True
 
@@ -151,6 +159,42 @@ def test_timings_on_one_host_never_overlap(tmp_path):
         runs = tk.sweep(logging_call(tmp_path), space={"n": range(6)}, executor=executor)
     assert list(runs.table.status) == ["ok"] * 6 and all(runs.table.host)
     assert_timings_are_alone(tmp_path)
+
+
+def test_a_timing_freezes_a_worker_that_compiles_and_stops_its_clock():
+    def timing():
+        with host.host_lock(alone=True):
+            until(lambda: state(pid) == "T")
+            frozen.set()
+            time.sleep(0.6)
+
+    with closing(Worker(timeout=0.3)) as worker, ThreadPoolExecutor(1) as pool:
+        worker.environment("cpu", trial := Trial({}, None, None))
+        pid, frozen = worker._process.pid, threading.Event()
+        with worker._turn(pausable=True):
+            pool.submit(timing)
+            assert frozen.wait(60)
+            assert worker._ask(worker.timeout, "environment", "cpu", trial)
+
+
+def test_ctrl_c_ends_a_wait_for_another_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    interrupt = threading.get_ident(), signal.SIGINT
+    with open(tmp_path / f"toolkit-{os.getuid()}.timing", "w") as lock:
+
+        def inputs(n):
+            if n == 1:
+                fcntl.flock(lock, fcntl.LOCK_SH)  # as another process does while it compiles
+                threading.Timer(0.2, signal.pthread_kill, interrupt).start()
+            return n
+
+        runs = tk.sweep(abs, inputs=inputs, space={"n": range(3)})
+    assert runs.stopped and list(runs.table.n) == [0]
+
+
+def test_a_trial_may_run_a_sweep_of_its_own():
+    (row,) = tk.sweep(lambda: len(tk.sweep(abs, -1)), reference=2, isolate=False)
+    assert "has 1 at" in row["reason"]
 
 
 def test_different_hardware_is_never_ranked_together():

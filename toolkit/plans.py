@@ -44,6 +44,7 @@ class Plan:
 
 
 _DEFAULTS: Choices = (("", ""),)  # `config={}`, which also passes over what was tuned
+_PLAIN = frozenset((int, str))
 sources: list[Callable[[Problem], Iterable[Config]]] = []  # of tuned configs, the best first
 _caches: list[Any] = []
 _recordings: ContextVar[tuple[list[Plan], ...]] = ContextVar("recordings", default=())
@@ -65,6 +66,8 @@ def forget() -> None:
 def choices(config: Mapping[str, Any] | None) -> Choices:
     if config is None:
         return ()
+    if type(config) is dict and _PLAIN.issuperset(map(type, config.values())):
+        return tuple(config.items()) or _DEFAULTS  # quickly, as a tuner times this with the kernel
     if not isinstance(config, Mapping):
         raise BadConfig(f"config maps parameter names to values; got a {type(config).__name__}")
     plain = {name: v.item() if getattr(v, "shape", None) == () else v for name, v in config.items()}

@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from .runs import COLUMNS, SAVED, Runs
 from .trials import STATUSES, Row
 
 VERSION = 1
+_DECIMAL_COMMA = re.compile(r"^(-?(?:0|\d+(?!,\d{3}$))),(\d+(?:[eE][-+]?\d+)?)$")  # not 1,024
 _MISREADINGS = ValueError, KeyError, TypeError, OverflowError, RecursionError, csv.Error
 
 
@@ -59,11 +61,31 @@ def save(runs: Runs, path: Any) -> None:
     elif path.suffix.lower() == ".csv":
         writer = csv.writer(text)
         writer.writerow(map(_cell, [*runs.parameters, *COLUMNS, *SAVED]))
-        writer.writerows([*map(_cell, record.values()), VERSION] for record in records)
+        for record in records:
+            record |= {name: None for name in COLUMNS if record[name] == ""}
+            writer.writerow([*map(_cell, record.values()), VERSION])
     else:
         raise BadValue(f"the name {path} must end in .csv or .json")
     with replacing(path) as file:
         file.write(text.getvalue().encode(errors="backslashreplace"))
+
+
+def _lines(text: str) -> Iterator[tuple[str, Row]]:
+    """The records of a CSV file, also after a spreadsheet has saved it."""
+    if not (mark := re.search(r'([,;\t]) *"?format_version', text)):
+        raise ValueError("it lacks the header or the layout that `save` writes")
+    file = io.StringIO(text, newline="")
+    reader = csv.reader(file, delimiter=mark[1], skipinitialspace=True, strict=True)
+    lines = (line for line in reader if any(map(str.strip, line)))
+    header = next((line for line in lines if "format_version" in map(str.strip, line)), [])
+    names = [str(_value(cell.strip())) if cell.strip() else "" for cell in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"two columns are called {twice[0]!r}")
+    for line in (line for line in lines if line != header):
+        if any(names[len(line) :]) or any(line[len(names) :]):
+            raise ValueError(f"line {reader.line_num} has {len(line)} cells, not {len(names)}")
+        cells = zip(names, (_DECIMAL_COMMA.sub(r"\1.\2", cell) for cell in line), strict=False)
+        yield f"line {reader.line_num}", {name: _value(cell) for name, cell in cells if name}
 
 
 def _records(path: Path) -> Iterator[tuple[str, Any]]:
@@ -79,19 +101,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
         for i, row in enumerate(whole["rows"], 1):
             yield f"row {i}", row | {"format_version": whole["format_version"]}
     else:
-        reader = csv.reader(io.StringIO(text, newline=""), strict=True)
-        lines = (line for line in reader if any(map(str.strip, line)))
-        header = next((line for line in lines if "format_version" in line), None)
-        if header is None:
-            raise ValueError("it lacks the comma-separated header that `save` writes")
-        names = [str(_value(cell.strip())) if cell.strip() else "" for cell in header]
-        if twice := [name for name in names if name and names.count(name) > 1]:
-            raise ValueError(f"two columns are called {twice[0]!r}")
-        for line in (line for line in lines if line != header):
-            if len(line) < len(names) and any(names[len(line) :]) or any(line[len(names) :]):
-                raise ValueError(f"line {reader.line_num} has {len(line)} cells for {len(names)}")
-            cells = zip(names, line, strict=False)
-            yield f"line {reader.line_num}", {name: _value(cell) for name, cell in cells if name}
+        yield from _lines(text)
 
 
 def _column(name: str, value: Any) -> Any:
@@ -106,8 +116,10 @@ def _column(name: str, value: Any) -> Any:
 
 
 def _row(record: Row) -> Row:
-    if record["format_version"] not in range(1, VERSION + 1):
-        raise ValueError(f"it has version {record['format_version']!r}, from a newer toolkit")
+    if not isinstance(version := record["format_version"], int | float):
+        raise ValueError(f"format_version cannot be {version!r}")
+    if version > VERSION:
+        raise ValueError(f"it has version {version}, from a newer toolkit")
     given = {name: value for name, value in record.items() if value is not None}
     row = {name: _column(name, v) for name, v in given.items() if name in (*COLUMNS, "won")}
     if row["status"] not in STATUSES:

@@ -49,7 +49,8 @@ class Failed(Exception):
 
 def failure(error: BaseException, is_known: bool) -> Failed:
     if isinstance(error, BuildError):
-        return Failed("build error", str(error))
+        # Without a compiler's "error" line, the cause may be a full disk.
+        return Failed("build error", str(error), passing="error" not in str(error))
     if isinstance(error, (BadValue, BadType) if is_known else BadConfig):
         return Failed("invalid", str(error))
     reason = f"{type(error).__name__}: {error}"

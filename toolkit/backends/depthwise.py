@@ -21,17 +21,3 @@ def inputs(operands: Operands, pixel: Sequence[Index], run: Run, multiplied: boo
 
 def weights(operands: Operands, tap: Index, run: Run) -> Value:
     return operands.terms(operands.b, Run([run.at[-1], tap], -2, run.lanes, run.count))
-
-
-def step(operands: Operands, run: Run, multiplied: bool) -> None:
-    """Compute and store a run along a row of `out`, straight from the operands."""
-    k, (height, width) = operands.k, operands.window("taps")
-    pixel = operands.pixel(k.to_index(run.at[0]))
-    sums = k.variable(k.constant(0, operands.epilogue.sums, run.lanes))
-    for y in k.range(height):
-        for x in k.range(width):
-            at, exists = operands.sources(pixel, [y, x])
-            with k.when(exists):
-                terms = inputs(operands, at, run, multiplied)
-                sums.value = k.mad(terms, weights(operands, y * width + x, run), sums.value)
-    operands.finish(run, sums.value)

@@ -7,13 +7,14 @@ own vector operations, and declare the few functions that they call.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from . import permutes
 from .opencl import OpenCLBuilder, address, spell
-from .value import BOOL, F32, U16, Pointer, Type, Value
+from .value import BOOL, F32, U8, U16, Pointer, Type, Value
 
 # Each has an instruction's spelling, and a portable one. PoCL may not know the processor.
 _HELPERS = {
@@ -42,6 +43,13 @@ typedef char char32 __attribute__((ext_vector_type(32)));
 #define pshuf_b(t, i) ({ uchar32 r = t[0]; for (int n = 0; n < 32; n += 4) r[n] = t[i[n]]; r; })
 #endif""",
 }
+_ELEMENTWISE = {
+    "fabs": "abs",
+    "floor": "floor",
+    "ceil": "ceil",
+    "trunc": "trunc",
+    "rint": "roundeven",
+}
 _REGISTER, _WIDEST_IN_LIBRARY = 8, 16
 
 
@@ -65,6 +73,9 @@ class PoclBuilder(OpenCLBuilder):
         return self.join([apply(*(arg[at : at + lanes] for arg in args)) for at in starts])
 
     def call(self, name: str, *args: Value) -> Value:
+        if name in _ELEMENTWISE:
+            text = f"__builtin_elementwise_{_ELEMENTWISE[name]}({args[0].ref})"
+            return self.emit(text, args[0].type, args[0].lanes)
         if args[0].lanes <= _WIDEST_IN_LIBRARY or name in ("neg", "mad"):
             return super().call(name, *args)
         return self._in_pieces(_WIDEST_IN_LIBRARY, lambda *parts: self.call(name, *parts), args)
@@ -123,3 +134,33 @@ class PoclBuilder(OpenCLBuilder):
 
     def store_vector(self, pointer: Pointer, value: Value) -> None:
         self.statement(f"{self._unaligned(pointer, value.lanes)} = {value.ref};")
+
+    def _copy(self, target: Pointer, source: Pointer, count: Value) -> None:
+        """For part of a vector, a loop compiles much faster than a branch for each lane."""
+        self.statement("#pragma clang loop unroll(disable) vectorize(disable)")
+        for lane in self.range(count):
+            target[lane] = source[lane]
+
+    def load(self, pointer: Pointer, lanes: int, count: Value | None) -> Value:
+        if count is None or lanes < _REGISTER:
+            return super().load(pointer, lanes, count)
+        result = self.variable(self.constant(0, pointer.type, lanes))
+        room = self._scratch.view(pointer.type)
+        with self.when(count >= lanes):
+            result.value = pointer.load(0, lanes)
+        with self.when(count < lanes):
+            room[0] = result.value
+            self._copy(room, pointer, count)
+            result.value = room.load(0, lanes)
+        return result.value
+
+    def store(self, pointer: Pointer, value: Value, count: Value | None) -> None:
+        if count is None or value.lanes < _REGISTER:
+            return super().store(pointer, value, count)
+        room = self._scratch.view(value.type)
+        room[0] = value
+        self._copy(pointer, room, self.min(count, value.lanes))
+
+    @functools.cached_property
+    def _scratch(self) -> Pointer:
+        return self.array(U8, 8 * self.most_lanes)

@@ -15,11 +15,10 @@ SHAPES = [
 
 
 def pocl():
-    """PoCL's device, and its place among all OpenCL devices."""
-    import pyopencl as cl
+    """PoCL's device, and its place among all. Started by us, it pins the peer's threads too."""
+    from toolkit.backends.opencl import runtime
 
-    devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
-    for index, device in enumerate(devices):
+    for index, device in enumerate(runtime.hardware()):
         if device.platform.name == "Portable Computing Language":
             return device, index
     raise RuntimeError("PoCL is not installed")

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Iterator
 
 from ...dtypes import Block, Scalar
-from ...dtypes.levels import Uniform
+from ...dtypes.grids import GRID_FORMATS
 from ...plans import Config
 from ..product import Product
-from .matrices import runs_along_k
+from .matrices import is_decoded, runs_along_k
 from .runtime import Device
 
 _FEW_ROWS = 8
@@ -28,10 +28,8 @@ def has_blocks_along_k(product: Product) -> bool:
 
 
 def _is_unrolled(product: Product) -> bool:
-    """Whether a CPU should decode a whole block in a step. Tables would be read lane by lane."""
-    dtype = product.b.dtype
-    linear = isinstance(dtype, Block) and isinstance(dtype.code.levels, Uniform)
-    return linear and has_blocks_along_k(product)
+    """Whether a CPU should decode a whole block in a step. Grids would be read lane by lane."""
+    return has_blocks_along_k(product) and product.b.dtype not in GRID_FORMATS
 
 
 def _is_plain(product: Product) -> bool:
@@ -43,7 +41,13 @@ def _is_plain(product: Product) -> bool:
 def strategy(product: Product, on: Device) -> str:
     m = product.sizes[0]
     if on.is_cpu:
-        if m <= (2 if product.b.dtype.block_size == 1 else 32 if _is_unrolled(product) else 8):
+        if m <= (
+            32
+            if _is_unrolled(product)
+            else 8
+            if is_decoded(product.b.dtype, product.epilogue.sums)
+            else 2
+        ):
             return "vector"
         return "reshaped_rhs_only" if _is_plain(product) else "reshaped"
     if m <= _FEW_ROWS:
@@ -71,6 +75,8 @@ def _cpu_tile(product: Product, on: Device, strategy: str) -> Config:
     k0 = 1 if strategy == "reshaped" or _is_plain(product) else 8  # to decode a vector at once
     # Rows and vectors that fill the registers, from the fastest; a long K wants narrow panels.
     shapes = [(6, 4), (8, 3), (12, 2)][2 * (k > 2048) :] if on.lanes == 16 else [(6, 2), (4, 3)]
+    if k0 > 1 and on.lanes < 16:  # decoding needs a register too
+        shapes = [(5, 2)]
     if n <= lanes or m <= 4:
         shapes = [(4 if m <= 4 else 6, min(-(-n // lanes), 2))]
 

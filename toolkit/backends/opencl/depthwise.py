@@ -2,49 +2,75 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ... import plans
-from ...kernel import Type
+from ...kernel import Type, Value
 from ...kernel.opencl import OpenCLBuilder
 from .. import depthwise
 from ..access import Run
 from ..operands import Operands
 from ..product import Product, Shapeless
 from . import runtime
-from .matrices import Aligned, is_aligned
+from .matrices import Aligned, is_aligned, vector_width
+
+_WIDTHS = [1, 2, 4, 8, 16, 24, 32, 48, 64]
+
+
+def _convolve(operands: Operands, m: Value, runs: Sequence[Run], multiplied: bool) -> None:
+    k, (height, width), pixel = operands.k, operands.window("taps"), operands.pixel(m)
+    sums = [k.variable(k.constant(0, operands.epilogue.sums, run.lanes)) for run in runs]
+    for y in k.range(height):
+        for x in k.range(width):
+            at, exists = operands.sources(pixel, [y, x])
+            with k.when(exists):
+                for run, total in zip(runs, sums, strict=True):
+                    terms = depthwise.inputs(operands, at, run, multiplied)
+                    weights = depthwise.weights(operands, y * width + x, run)
+                    total.value = k.mad(terms, weights, total.value)
+    for run, total in zip(runs, sums, strict=True):
+        operands.finish(run, total.value)
 
 
 def _depthwise(
-    k: OpenCLBuilder, product: Shapeless, lanes: int, even: bool, multiplied: bool, aligned: str
+    k: OpenCLBuilder, product: Shapeless, n0: int, even: bool, multiplied: bool, aligned: str
 ) -> None:
-    operands, number = Operands(k, product), k.work_item()
+    operands, number, lanes = Operands(k, product), k.work_item(), vector_width(n0, 16)
     for tensor in (operands.a, operands.b, operands.out):
         if tensor.name in aligned.split():
             tensor.data = Aligned.of(tensor.data)
-    runs = (operands.N + (lanes - 1)) // lanes
-    m, n = number // runs, number % runs * lanes
+    pieces = (operands.N + (n0 - 1)) // n0
+    m, n = number // pieces, number % pieces * n0
     count = k.where(m < operands.M, operands.N - n, 0)
-    with k.when(count >= lanes):
-        depthwise.step(operands, Run([m, n], -1, lanes), multiplied)
+    with k.when(count >= n0):
+        runs = [Run([m, n + at], -1, lanes) for at in range(0, n0, lanes)]
+        _convolve(operands, m, runs, multiplied)
     if not even:
-        with k.when(count < lanes):
+        with k.when(count < n0):
             for column in k.range(n, n + count):
-                depthwise.step(operands, Run([m, column]), multiplied)
+                _convolve(operands, m, [Run([m, column])], multiplied)
+
+
+def _usual_width(channels: int, on: runtime.Device) -> int:
+    """A CPU spreads the cost of finding each tap over as many channels as it can."""
+    if on.lanes == 1:
+        return min(4, 1 << channels.bit_length() - 1)
+    fitting = [n0 for n0 in _WIDTHS if n0 <= min(channels, 8 * on.lanes)]
+    return min(fitting, key=lambda n0: channels // n0 * (1 + n0 / 24) + channels % n0)
 
 
 def plan(product: Product, on: runtime.Device, index: Type, chosen: plans.Config) -> plans.Plan:
     m, n, _, _ = product.sizes
-    widths = [1, 2, 4, 8, 16]
-    plans.check(chosen, {"n0": widths, "lws_x": range(1, 1025)})
-    lanes = min(2 * on.lanes if on.is_cpu else 4, 16, 1 << n.bit_length() - 1)
-    lanes = int(chosen.get("n0", lanes))
-    axes = {"a": -1, "b": -2, "out": -1}
+    plans.check(chosen, {"n0": _WIDTHS, "lws_x": range(1, 1025)})
+    n0 = int(chosen.get("n0", _usual_width(n, on)))
+    axes, lanes = {"a": -1, "b": -2, "out": -1}, vector_width(n0, 16)
     aligned = " ".join(s for s, axis in axes.items() if is_aligned(product.layouts[s], axis, lanes))
-    details = lanes, n % lanes == 0, n != product.a.shape[-1], aligned
+    details = n0, n % n0 == 0, n != product.a.shape[-1], aligned
     code = runtime.kernel(on, index, _depthwise, product.shapeless, *details)
     group = int(chosen.get("lws_x", code.group(128)))
     code.check((group, 1))
-    grid = -(-m * -(-n // lanes) // group) * group
+    grid = -(-m * -(-n // n0) // group) * group
     launch = runtime.Launch(code, product.buffers, product.scalars, (grid,), (group,))
-    launch.config = {"n0": lanes, "lws_x": group}
-    launch.space = {"n0": widths, "lws_x": sorted({16, 32, 64, 128, 256, group})}
+    launch.config = {"n0": n0, "lws_x": group}
+    launch.space = {"n0": _WIDTHS, "lws_x": sorted({16, 32, 64, 128, 256, group})}
     return launch

@@ -14,7 +14,7 @@ from ..access import storage
 from ..blocking import Blocking
 from ..product import Product
 from . import staged
-from .matrices import Reading, in_place, is_aligned, vector_width
+from .matrices import Reading, in_place, is_aligned, is_decoded, runs_along_k, vector_width
 from .runtime import Device
 from .tile import F16, Arithmetic, Design
 
@@ -47,11 +47,13 @@ def _working(arithmetic: Arithmetic) -> Scalar:
 
 def _compact(dtype: DType, sums: Type, working: Scalar) -> Scalar:
     """A narrow type that holds an operand's terms exactly, and is quick to decode."""
-    if working is FLOAT16 or (sums.kind == "f" and not isinstance(dtype, Scalar)):
+    if working is FLOAT16 or is_decoded(dtype, sums):
         return working
     codes, centred = storage(dtype), not isinstance(dtype, Affine) or dtype.symmetric
     if centred and (codes.bits > 8 or (codes.bits == 8 and codes.is_integer)):
         return codes
+    if codes.is_packed and codes.is_integer:
+        return SCALARS["int8"]
     return FLOAT16 if codes.kind == "f" else SCALARS["int16"] if codes.bits <= 8 else working
 
 
@@ -98,6 +100,8 @@ def _direct(
     broadcasts = on.is_cpu and not b.along_k  # from memory, which is free there
     if "v0" in config:
         blocking = Blocking(m0, k0, config["v0"], bool(config["interleave_lhs"]), b.along_k)
+        if broadcasts and runs_along_k(product, "a"):  # then turning it would be work for nothing
+            blocking = blocking._replace(depth=k0 if k0 == 3 else max(k0, 16), along_k=True)
         held = working if on.is_cpu else _compact(product.a.dtype, sums, working)
         return _reshaped(held, blocking, 1 if broadcasts else most), b
     plain = broadcasts and product.a.dtype is working

@@ -23,6 +23,8 @@ def _sum(operands: Share, design: Design, m: Value, n: Value, part: Value, parts
 
     def add(step: Value, masked: bool) -> None:
         left, dtype = tile.patch(a.patch(m, step * k0, masked), design.a), operands.b.dtype
+        if design.cpu and design.a.width > 1 and not tile.along_k:
+            left = tile.through_memory(left)
         if design.b.raw:
             assert isinstance(b, Reshaped) and isinstance(dtype, Block)
             tile.add(left, tile.patch(decoder(b, dtype, n, step, design.n0), design.b))

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-from ...dtypes import Affine, DType, Scalar
+from ...dtypes import Affine, Block, DType, Scalar
 from ...kernel import U32, Index, Pointer, Type, Value
 from ...kernel.opencl import OpenCLBuilder, spell
 from ...layout import Layout
@@ -79,6 +79,11 @@ def runs_along_k(product: Product, side: str) -> bool:
     return depth.stride == 1 or rows.stride != 1 or (side == "a" and product.window is not None)
 
 
+def is_decoded(dtype: DType, sums: Type) -> bool:
+    """Whether a reshaped copy would hold a quantized tensor's values, too large to keep."""
+    return sums.kind == "f" and not isinstance(dtype, Scalar)
+
+
 def is_verbatim(dtype: DType, held: Scalar, sums: Type) -> bool:
     """Whether the stored words are the ones to hold."""
     exact = sums.kind != "f" and isinstance(dtype, Affine) and dtype.symmetric
@@ -114,7 +119,7 @@ class InPlace:
     def read(self, row: Value, column: Value, masked: bool) -> Value:
         """A vector from that place. Past the last row it is junk; past K, zero if `masked`."""
         at, count = self._locate(row, column, masked)
-        return self._words(at, None) if count is None else self._leading(at, count)
+        return self.words(at, None) if count is None else self._leading(at, count)
 
     def _locate(self, row: Value, column: Value, masked: bool) -> tuple[list[Value], Value | None]:
         k, reading = self.k, self.reading
@@ -145,13 +150,14 @@ class InPlace:
         k, (held, along_k, width, _, even, *_) = self.k, self.reading
         words = k.variable(k.constant(0, held.word, width))
         with k.when(count >= width):
-            words.value = self._words(at, None)
-        if width > 1 and not self.windowed and (along_k or not even):
+            words.value = self.words(at, None)
+        whole_blocks = isinstance(self.tensor.dtype, Block) and self.tensor.form.strides[-1] == 1
+        if width > 1 and not self.windowed and (not whole_blocks if along_k else not even):
             with k.when((count > 0) & (count < width)):
-                words.value = k.where(k.iota(width, k.index) < count, self._words(at, count), 0)
+                words.value = k.where(k.iota(width, k.index) < count, self.words(at, count), 0)
         return words.value
 
-    def _words(self, at: list[Value], count: Value | None) -> Value:
+    def words(self, at: list[Value], count: Value | None) -> Value:
         held = self.reading.held
         run = Run(at, -1 if self.reading.along_k else -2, self.reading.width, count)
         if self.is_verbatim:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from .. import host
 from . import runtime
 
 _MOST_IDLE_BYTES = 256 << 20
+# A small upload does not wait for the queue. Its event holds its bytes, and waits if it is dropped.
+_MOST_QUEUED_BYTES = 64 << 10
+_queued: deque[cl.Event] = deque(maxlen=64)
 
 
 def allocate(device: str, nbytes: int) -> Any:
@@ -40,22 +44,21 @@ def image(device: str, buffer: Any, channel: cl.channel_type, pixels: int) -> cl
         return cl.create_image(context, cl.mem_flags.READ_ONLY, format, (pixels,), buffer=memory)
 
 
-def _copy(device: str, target: Any, source: Any, **where: Any) -> None:
+def _copy(device: str, target: Any, source: Any, **how: Any) -> cl.Event:
     with runtime.reporting(device, "finish its work and copy a tensor"):
-        event = cl.enqueue_copy(runtime.device(device).queue, target, source, **where)
+        event = cl.enqueue_copy(runtime.device(device).queue, target, source, **how)
     runtime.record("transfer", event)
+    return event
 
 
 def upload(device: str, array: np.ndarray) -> cl.Buffer:
     """A row-major copy of an array."""
     buffer = allocate(device, array.nbytes)
     raw = np.ascontiguousarray(array).reshape(-1).view(U8)
-    if raw.size in (4, 8):  # a flag or a scale; unlike a copy, a fill need not wait for the queue
-        with runtime.reporting(device, "fill a buffer"):
-            event = cl.enqueue_fill_buffer(runtime.device(device).queue, buffer, raw, 0, raw.size)
-        runtime.record("transfer", event)
-    elif raw.size:
+    if raw.size > _MOST_QUEUED_BYTES:
         _copy(device, buffer, raw)
+    elif raw.size:
+        _queued.append(_copy(device, buffer, raw.copy(), is_blocking=False))
     return buffer
 
 

@@ -6,7 +6,7 @@ import functools
 import math
 from typing import Any
 
-from ...dtypes import Scalar
+from ...dtypes import Block, Scalar
 from ...dtypes.scalar import SCALARS
 from ...kernel import I64, Type, Value
 from ...kernel.opencl import OpenCLBuilder
@@ -51,6 +51,34 @@ def _reshape(
                         reshaped.data.store(reshaped.position(row + i, column + j), vector)
 
 
+def _unroll(k: OpenCLBuilder, product: Shapeless, source: Reading, target: Reading) -> None:
+    """For a CPU: a work-item walks one pixel's window, and divides only once."""
+    operands, number = Operands(k, product), k.work_item()
+    del k.parameters["b"], k.parameters["out"]
+    matrix = InPlace(operands, "a", source, [])
+    reshaped = Reshaped(operands, "a", target, k.parameter("first_batch"))
+    row, channels = reshaped.first_row + number, k.parameter("channels")
+    pixel, zero = operands.pixel(k.min(row, operands.M - 1)), k.constant(0, source.held.word)
+
+    def walk(taps: list[Value], first: Value) -> None:
+        if len(taps) < product.spatial:
+            size = operands.window("taps")[len(taps)]
+            for tap in k.range(size):
+                walk([*taps, tap], first * size + tap)
+            return
+        at, exists = operands.sources(pixel, taps)
+        for channel in k.range(0, channels, source.width):
+            words = k.variable(zero.spread(source.width))
+            with k.when(exists):
+                words.value = matrix.words([*at, channel], None)
+            reshaped.data.store(reshaped.position(row, first * channels + channel), words.value)
+
+    with k.when(number < k.parameter("items")):
+        walk([], k.to_index(0))
+        for column in k.range(operands.K, k.parameter("padded_k")):
+            reshaped.data[reshaped.position(row, column)] = zero
+
+
 class Reshaper:
     """Reshapes the terms of a side `[..., rows, K]`, or of a window over it, as words of `held`."""
 
@@ -91,8 +119,10 @@ class Reshaper:
         """It runs on the side's buffers, followed by the copy."""
         blocking, held = self.blocking, self.held
         straight = blocking.along_k and runs_along_k(self.product, "a")
-        nbytes = 64 if self.on.is_cpu or self.place.dtype.block_size > 4 else 16
-        most = min(nbytes // held.word.itemsize, 16 if straight or self.on.is_cpu else 8)
+        blocks = isinstance(self.place.dtype, Block)
+        nbytes = 64 if self.on.is_cpu or blocks else 16
+        square = max(self.on.lanes * (1 + blocks), 8)  # the side of a transposition
+        most = min(nbytes // held.word.itemsize, 16 if straight else min(square, 16))
         height = 1 if straight else vector_width(blocking.rows, most)
         source = in_place(self.product, "a", held, height, most, most)
         width = vector_width(blocking.depth, most) if blocking.along_k else height
@@ -101,10 +131,13 @@ class Reshaper:
         if self.on.is_cpu and source.along_k:  # long walks, so that a window's divisions are few
             height = blocking.rows if blocking.rows < 16 and not straight else height
             span, most = 256, max(min(most, 4), source.width, width if target.along_k else 1)
-        design = self.product.shapeless, source, target, height, most
-        code = runtime.kernel(self.on, index, _reshape, *design)
-        tall = blocking.rows * blocking.together
+        tall, product = blocking.rows * blocking.together, self.product.shapeless
         padded_k = self.line // tall
+        if self.on.is_cpu and product.spatial and straight and width % source.width == 0:
+            code = runtime.kernel(self.on, index, _unroll, product, source, target)
+            span = max(padded_k, span)
+        else:
+            code = runtime.kernel(self.on, index, _reshape, product, source, target, height, most)
         down, along = -(-len(rows) // tall) * tall // height, -(-padded_k // span)
         scalars = self.product.scalars | self.scalars("a", batches, rows)
         scalars |= {"M": rows.stop, "first_batch": batches.start, "padded_k": padded_k}

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from ...dtypes import Scalar
 from ...dtypes.scalar import FLOAT16
 from ...errors import BadConfig
 from .. import access
 from ..product import Product, keep
 from . import memory, runtime
-from .matrices import Reading
+from .matrices import Reading, is_decoded
 from .reshape import Reshaper, as_words
 
 # A left side, an unrolled window and a decoded weight are reshaped in slabs of about this size.
@@ -60,7 +59,7 @@ class Side:
             )
         distinct = math.prod(axis.size for axis in outer if axis.stride)
         own = place.dtype.bits / 8 * depth * self.rows * distinct
-        decoded = sums.kind == "f" and not isinstance(place.dtype, Scalar)
+        decoded = is_decoded(place.dtype, sums)
         whole = line * lines * self.batches
         self.kept = name == "b" and not decoded and whole <= min(_MOST_GROWTH * own + budget, most)
         lines_at_once = lines * self.batches if self.kept else max(min(budget, most) // line, 1)

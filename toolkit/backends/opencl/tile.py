@@ -114,6 +114,16 @@ class Tile:
         """The factors for the words that `read` returns."""
         return Patch(lambda i, j: self._factor(reading.held, read(i, j)), *reading[1:3])
 
+    def through_memory(self, rows: Patch) -> Patch:
+        """The left side's factors, stored. A CPU broadcasts from memory at no cost."""
+        k, m0, k0, along_k = self.k, self.design.m0, self.design.k0, rows.along_k
+        room, down, along = k.array(self.type, m0 * k0), *((k0, 1) if along_k else (1, m0))
+        for i in range(0, m0, 1 if along_k else rows.width):
+            for j in range(0, k0, rows.width if along_k else 1):
+                room[i * down + j * along] = rows.read(i, j)
+        hidden = room + k.min(self.operands.M, 0)  # or the compiler would shuffle registers instead
+        return Patch(lambda i, j: hidden[i * down + j * along], True, 1)
+
     def _factor(self, held: Scalar, words: Value) -> Value:
         if words.type.kind == "f":  # they are decoded already
             return words.cast(self.type)

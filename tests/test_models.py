@@ -46,6 +46,84 @@ def test_tokens_logits_and_inputs_agree_with_transformers(tmp_path, variant, sou
     np.testing.assert_allclose(inputs[name][kept], want["down_input"], atol=1e-4)
 
 
+def plain_logits(config, weights, ids):
+    """The architecture in float64, a head at a time, in the checkpoint's own layout."""
+    w = {
+        n.removeprefix("model.").removesuffix(".weight"): a.astype(float)
+        for n, a in weights.items()
+    }
+    heads, size, x = config["num_attention_heads"], config["head_dim"], w["embed_tokens"][ids]
+    angles = np.outer(range(len(ids)), config["rope_theta"] ** -(np.arange(0, size, 2) / size))
+
+    def norm(x, name):
+        return x / np.sqrt((x**2).mean(1, keepdims=True) + config["rms_norm_eps"]) * w[name]
+
+    def turned(x):
+        z = (x[:, : size // 2] + 1j * x[:, size // 2 :]) * np.exp(1j * angles)
+        return np.hstack([z.real, z.imag])
+
+    for at in (f"layers.{i}." for i in range(config["num_hidden_layers"])):
+        y, mixed = norm(x, at + "input_layernorm"), []
+        q, k, v = (y @ w[f"{at}self_attn.{n}_proj"].T for n in "qkv")
+        q, k, v = (np.hsplit(each, each.shape[1] // size) for each in (q, k, v))
+        for head in range(heads):
+            shared = head * len(k) // heads
+            p = np.tril(np.exp(turned(q[head]) @ turned(k[shared]).T / size**0.5))
+            mixed.append(p / p.sum(1, keepdims=True) @ v[shared])
+        x = x + np.hstack(mixed) @ w[at + "self_attn.o_proj"].T
+        y = norm(x, at + "post_attention_layernorm")
+        gate, up = (y @ w[f"{at}mlp.{n}_proj"].T for n in ("gate", "up"))
+        x = x + gate / (1 + np.exp(-gate)) * up @ w[at + "mlp.down_proj"].T
+    return norm(x, "norm") @ w["embed_tokens"].T
+
+
+@pytest.mark.parametrize("heads, shared, size", [(3, 3, 24), (5, 1, 6)])
+def test_other_heads_and_rows_that_no_block_divides(tmp_path, heads, shared, size):
+    changes = {"num_attention_heads": heads, "num_key_value_heads": shared, "head_dim": size}
+    config = tiny_llama.CONFIG | changes | {"hidden_size": 72}
+    model, ids = tk.models.open(tiny_llama.write(tmp_path, **config)), np.arange(150)
+    want = plain_logits(config, tiny_llama.weights(config), ids)
+    np.testing.assert_allclose(model.logits(ids), want, atol=1e-4)
+    survey = model.survey(formats=["q8_0", "float16"], tokens=64, context=32, timed=False)
+    plan = survey.plan(max_bytes=survey.front()["bytes"][0])
+    assert all((format == "q8_0") == ("down" in name) for name, format in plan.formats.items())
+    assert 0 < plan.evaluate(TEXT).kl_divergence < 1e-3
+
+
+def test_a_tied_embedding_may_be_stored_under_the_name_of_the_head(folder):
+    tensors, want = load_file(folder / "model.safetensors"), cases("transformers")["tied"]
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, folder / "model.safetensors")
+    got = tk.models.open(folder).logits(want["tokens"][:3])
+    np.testing.assert_allclose(got, want["logits"][:3], atol=1e-4)
+
+
+@pytest.mark.parametrize("template, start", [("EA", [0]), ("AE", []), ("EEA", None)])
+def test_the_tokenizer_itself_says_which_token_starts_a_text(folder, template, start):
+    pieces = {
+        "E": {"SpecialToken": {"id": "<|end|>", "type_id": 0}},
+        "A": {"Sequence": {"id": "A", "type_id": 0}},
+        "B": {"Sequence": {"id": "B", "type_id": 1}},
+    }
+    processor = {
+        "type": "TemplateProcessing",
+        "single": [pieces[each] for each in template],
+        "pair": [pieces["A"], pieces["B"]],
+        "special_tokens": {"<|end|>": {"id": "<|end|>", "ids": [0], "tokens": ["<|end|>"]}},
+    }
+    edit(folder / "tokenizer.json", lambda saved: saved.update(post_processor=processor))
+    if start is None:
+        with pytest.raises(NotImplementedError, match="starts texts with 2 tokens"):
+            tk.models.open(folder).tokens("a")
+        return
+    assert tk.models.open(folder).tokens("a").tolist() == [*start, ord("a") + 1]
+    (folder / "tokenizer_config.json").unlink()
+    edit(folder / "config.json", lambda config: config.update(eos_token_id=7))
+    model = tk.models.open(as_gguf(folder))
+    assert model.tokens("a").tolist() == [*start, ord("a") + 1]
+    assert model.file.metadata["tokenizer.ggml.eos_token_id"] == 7
+
+
 def test_a_sharded_checkpoint_runs(folder):
     tensors, shards = load_file(folder / "model.safetensors"), {}
     (folder / "model.safetensors").unlink()
@@ -111,6 +189,9 @@ def test_text_files_read_alike_however_they_were_saved(folder):
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope scaling 'yarn'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "rope scaling 'linear'"),
         ({"model_type": "gemma"}, "architecture 'gemma'"),
+        ({"architectures": ["MiniCPMForCausalLM"]}, "model class 'MiniCPMForCausalLM'"),
+        ({"is_causal": False}, "is_causal False"),
+        ({"num_key_value_heads": 3}, "equal groups"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"num_hidden_layers": 3}, "blk.2.attn_norm.weight .* is missing"),
         ({"num_hidden_layers": 1}, "tensors such as blk.1"),
@@ -132,6 +213,7 @@ def test_other_variants_are_refused_by_name_and_still_listed(folder, change, mes
     [
         (lambda saved: saved["model"].update(byte_fallback=True), "SentencePiece"),
         (lambda saved: saved["model"].update(type="Unigram"), "Unigram"),
+        (lambda saved: saved["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
         (lambda saved: saved.update(normalizer={"type": "Lowercase"}), "Lowercase"),
     ],
 )
@@ -145,13 +227,14 @@ def test_other_tokenizers_are_refused_by_name(folder, change, message):
     "key, value",
     [
         ("llama.rope.scaling.type", "yarn"),
+        ("llama.attention.causal", False),
         ("general.architecture", "qwen2"),
         ("tokenizer.ggml.pre", "falcon"),
         ("tokenizer.ggml.model", "bert"),
     ],
 )
 def test_other_variants_in_a_gguf_are_refused_by_name(folder, key, value):
-    with pytest.raises(NotImplementedError, match=value):
+    with pytest.raises(NotImplementedError, match=str(value)):
         tk.models.open(as_gguf(folder, **{key: value})).logits(TEXT)
 
 

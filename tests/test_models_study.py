@@ -1,6 +1,7 @@
 """Surveys, plans and their files, on a tiny model."""
 
 import itertools
+import resource
 import tracemalloc
 from pathlib import Path
 
@@ -193,6 +194,58 @@ def test_saving_takes_no_more_memory_for_a_deeper_model(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < plan.bytes / 2
+
+
+def test_a_vast_text_is_sampled_from_all_over_before_it_is_tokenized(tmp_path, monkeypatch):
+    model, lengths = tk.models.open(tiny_llama.write(tmp_path)), []
+    encode = model._llama.encode
+    monkeypatch.setattr(
+        model._llama, "encode", lambda s: lengths.append(len(s)) or encode(s[::997])
+    )
+    survey = model.survey(
+        "a" * 10**7 + "b" * 10**7, formats="q8_0", tokens=64, context=16, timed=False
+    )
+    assert lengths[0] < 2e6 and survey._calibration.tokens[[0, -1], 5].tolist() == [98, 99]
+
+
+def test_ctrl_c_or_a_full_disk_leave_a_study_that_can_go_on(tmp_path, monkeypatch):
+    survey, path = deep_survey(tmp_path / "model", 2), tmp_path / "out.gguf"
+    survey.plan().save(path)
+    want, plan, block = path.read_bytes(), survey.plan(), survey._llama.block
+
+    def interrupted(layer, *rest):
+        if layer == 1:
+            raise KeyboardInterrupt
+        return block(layer, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(survey._llama, "block", interrupted)
+        plan.save(path)
+    limits, model = resource.getrlimit(resource.RLIMIT_FSIZE), tk.models.open(tmp_path / "model")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (9999, limits[1]))
+    try:
+        with pytest.raises(tk.ToolkitError, match="cannot write"):
+            plan.save(path)
+        with pytest.raises(tk.ToolkitError, match="Set TMPDIR"):
+            model.survey(tokens=128, context=64)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == want and len(list(tmp_path.iterdir())) == 2
+    plan.save(path)
+    assert path.read_bytes() == want
+
+
+def test_no_part_of_a_split_model_is_overwritten(tmp_path):
+    deep_survey(tmp_path, 1).plan().save(tmp_path / "whole.gguf")
+    whole, paths = tk.load(tmp_path / "whole.gguf"), []
+    split = {"split.count": np.uint16(2), "split.tensors.count": np.int32(len(whole))}
+    for i in range(2):
+        paths.append(tmp_path / f"m-0000{i + 1}-of-00002.gguf")
+        tensors = {name: whole[name] for name in list(whole)[i::2]}
+        tk.save(paths[i], tensors, metadata=whole.metadata | split)
+    survey = tk.models.open(paths[0]).survey(formats="q8_0", tokens=32, timed=False)
+    with pytest.raises(ValueError, match="original model"):
+        survey.plan().save(paths[1])
 
 
 def test_a_rule_matches_whole_names(tmp_path):

@@ -45,10 +45,11 @@ def tokenizer():
 def weights(config):
     rng = np.random.RandomState(0)  # its stream is frozen, and recorded logits depend on it
     width, inner = config["hidden_size"], config["intermediate_size"]
-    keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    size = config.get("head_dim", width // config["num_attention_heads"])
+    queries, keys = size * config["num_attention_heads"], size * config["num_key_value_heads"]
     block = {
-        "self_attn.q_proj": (width, width), "self_attn.k_proj": (keys, width),
-        "self_attn.v_proj": (keys, width), "self_attn.o_proj": (width, width),
+        "self_attn.q_proj": (queries, width), "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width), "self_attn.o_proj": (width, queries),
         "mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width),
         "mlp.down_proj": (width, inner), "input_layernorm": (width,),
         "post_attention_layernorm": (width,),

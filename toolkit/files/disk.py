@@ -11,7 +11,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 
@@ -139,7 +139,7 @@ def changed(path: Path) -> FileError:
     return FileError(f"{path} was changed after it was opened; load it again")
 
 
-def reserve(file: BinaryIO, size: int) -> None:
+def reserve(file: IO[bytes], size: int) -> None:
     """Claim a long file's room: a full disk then shows at once, and writing is a third faster."""
     if size > PIECE and hasattr(os, "posix_fallocate"):
         try:

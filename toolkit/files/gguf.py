@@ -10,6 +10,7 @@ import math
 import re
 import struct
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -34,7 +35,7 @@ _NUMBER_TAGS = {type: tag for tag, type in _NUMBERS.items()}
 _STRING, _ARRAY = 8, 9
 _DEEPEST_ARRAY, _HIGHEST_RANK, _LONGEST_NAME = 8, 4, 63
 _LONGEST_HEADER, _AHEAD = 1 << 30, 1 << 16  # bytes
-_PART = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 class _Cursor:
@@ -138,25 +139,30 @@ def _load_part(source: Source) -> TensorFile:
     return TensorFile("gguf", entries, metadata)
 
 
+def parts(path: Path) -> list[Path]:
+    """All the files of a split GGUF, as the name of any one tells them."""
+    if not (match := _PART.fullmatch(path.name)):
+        return [path]
+    stem, count = match.groups()
+    return [path.with_name(f"{stem}-{i + 1:05}-of-{count}.gguf") for i in range(int(count))]
+
+
 def load(source: Source) -> TensorFile:
     """A file; or, given any part of a split file, the whole."""
     given = _load_part(source)
     count = given.metadata.get("split.count", 0)
     if not isinstance(count, np.integer) or count < 2:
         return given
-    if not (stem := _PART.fullmatch(source.path.name)):
+    if len(paths := parts(source.path)) != count:
         raise MissingFile(
             f"{source.path} is one of {count} parts; name them NAME-00001-of-{count:05}.gguf and on"
         )
-    parts = []
-    for number in range(count):
-        path = source.path.with_name(f"{stem[1]}-{number + 1:05}-of-{count:05}.gguf")
-        parts.append(given if path == source.path else _load_part(Source(path, source.mapped)))
-    entries = {name: entry for part in parts for name, entry in part.entries.items()}
-    promised = parts[0].metadata.get("split.tensors.count", 0)
-    if not np.array_equal(promised, len(entries)) or len(entries) != sum(map(len, parts)):
+    files = [given if p == source.path else _load_part(Source(p, source.mapped)) for p in paths]
+    entries = {name: entry for file in files for name, entry in file.entries.items()}
+    promised = files[0].metadata.get("split.tensors.count", 0)
+    if not np.array_equal(promised, len(entries)) or len(entries) != sum(map(len, files)):
         raise source.damaged(f"its parts hold {len(entries)} different tensors, not {promised}")
-    metadata = {k: v for k, v in parts[0].metadata.items() if not k.startswith("split.")}
+    metadata = {k: v for k, v in files[0].metadata.items() if not k.startswith("split.")}
     return TensorFile("gguf", entries, metadata)
 
 

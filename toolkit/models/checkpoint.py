@@ -26,6 +26,7 @@ _NAMES = {
     "self_attn.o_proj": "attn_output",
     "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down",
 }  # fmt: skip
+_CLASSES = ["LlamaForCausalLM", "LLaMAForCausalLM"]  # others bring code of their own
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)\.(\w+)")
 
 
@@ -82,6 +83,8 @@ def _llama3_divisors(rope: dict[str, Any], base: float, head_size: int) -> Tenso
 def _check_variant(config: dict[str, Any], rope: dict[str, Any]) -> None:
     variants: dict[str, tuple[Any, list[Any]]] = {
         "architecture": (config.get("model_type"), ["llama"]),
+        "model class": ((config.get("architectures") or _CLASSES)[0], _CLASSES),
+        "is_causal": (config.get("is_causal", True), [True]),
         "activation": (config.get("hidden_act", "silu"), ["silu"]),
         "rope scaling": (rope.get("rope_type", rope.get("type", "default")), ["default", "llama3"]),
         "partial_rotary_factor": ((config | rope).get("partial_rotary_factor", 1), [1]),
@@ -126,18 +129,20 @@ def as_gguf(file: TensorFile, folder: Path, name: str) -> TensorFile:
         settings["chat_template"] = template.read_text("utf-8-sig")
     metadata = {"general.architecture": "llama", "general.name": name}
     metadata |= {f"llama.{key}": value for key, value in sizes.items()}
-    metadata |= tokenizer.describe(saved, settings, config["vocab_size"])
+    metadata |= tokenizer.describe(saved, settings, config)
 
-    entries = {}
+    entries, is_tied = {}, config.get("tie_word_embeddings")
     for old, entry in file.entries.items():
         layer, part, kind = match.groups() if (match := _NAME.fullmatch(old)) else (None, old, "")
-        if kind == "inv_freq" or part == "lm_head" and config.get("tie_word_embeddings"):
+        if kind == "inv_freq":
             continue
         if count := {"self_attn.q_proj": heads, "self_attn.k_proj": shared_heads}.get(part):
             entry = entry._replace(read=functools.partial(_paired, entry, count))
         prefix = "" if layer is None else f"blk.{layer}."
         entries[f"{prefix}{_NAMES[part]}.{kind}" if part in _NAMES else old] = entry
-    if "output.weight" not in entries and not config.get("tie_word_embeddings"):
+    if is_tied and (head := entries.pop("output.weight", None)):
+        entries.setdefault("token_embd.weight", head)  # writers keep either name, or both
+    if "output.weight" not in entries and not is_tied:
         raise BadFile(f"{folder} has no lm_head.weight, and its config does not tie the embedding")
     if "llama3" in (rope.get("rope_type"), rope.get("type")):
         divisors = _llama3_divisors(rope, base, head_size)

@@ -30,7 +30,7 @@ def gram(x: np.ndarray, first: float = 1) -> np.ndarray:
     A run's first token counts `first` times: attention rests on it, so it can matter most.
     """
     total = np.zeros((x.shape[-1],) * 2, np.float32)
-    for batch in batches(x[..., 0], 4096):
+    for batch in batches(x.shape[:2], 4096):
         part = x[batch].copy()
         part[:, 0] *= first**0.5
         part = part.reshape(-1, len(total))
@@ -48,7 +48,7 @@ def encoded(
     def encode(name: str, hessian: Hessian) -> Tensor:
         if (weight := llama.weight(name)).dtype != formats[name]:
             with known.naming(name):
-                weight = quantize(llama.values(name), formats[name], calibration=hessian)
+                weight = quantize(weight, formats[name], calibration=hessian)
         done.append(weight)
         return weight
 

@@ -10,7 +10,7 @@ from .. import elementwise, exp
 from ..errors import BadValue
 from .extra import progress
 from .layers import exp_below
-from .llama import Llama, batches
+from .llama import HEAD_TOKENS, Llama, batches
 
 
 class Evaluation(NamedTuple):
@@ -42,12 +42,15 @@ def evaluate(llama: Llama, original: Llama, text: Any, context: int) -> Evaluati
         )
     tokens, scores = original.chunks(text, context), []
     first = tokens.shape[1] // 2
-    for batch in progress(batches(tokens, 2048), "Evaluating"):
+    for batch in progress(batches(tokens.shape, 2048), "Evaluating"):
         states = llama.final_states(tokens[batch])
         before = states if llama is original else original.final_states(tokens[batch])
-        for row, *pair in zip(tokens[batch], states[:, first:-1], before[:, first:-1], strict=True):
-            ours, theirs = _logits(llama, pair[0]), _logits(original, pair[1])
-            following = np.arange(len(pair[0])), row[first + 1 :]
+        states, before = (x[:, first:-1].reshape(-1, x.shape[-1]) for x in (states, before))
+        targets = tokens[batch, first + 1 :].ravel()
+        for part in batches(targets.shape, HEAD_TOKENS):
+            ours = _logits(llama, states[part])
+            theirs = ours if llama is original else _logits(original, before[part])
+            following = np.arange(len(targets[part])), targets[part]
             surprises = [total[:, 0] - logits[following] for logits, total in (ours, theirs)]
             divergence = _divergence(*theirs, *ours).numpy().sum(-1)
             scores.append([*surprises, divergence, ours[0].argmax(-1) == theirs[0].argmax(-1)])

@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from ..dtypes import Block, DType, dtype
 from ..dtypes.formats import FORMATS
 from ..errors import BadType, BadValue
@@ -48,10 +46,6 @@ def runnable(formats: Any) -> list[DType]:
                 f"{', '.join(FILE_TYPES)}. .weight_errors() takes any format"
             )
     return found
-
-
-def relative_error(got: np.ndarray, want: np.ndarray) -> float:
-    return float(np.linalg.norm(got - want) / (np.linalg.norm(want) or 1))
 
 
 @contextlib.contextmanager

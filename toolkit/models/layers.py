@@ -8,12 +8,18 @@ from typing import Any
 import numpy as np
 
 from .. import elementwise, exp, matmul, sigmoid
+from ..dtypes import Scalar
+from ..tensor import Tensor
 
 _QUERIES = 128  # at a time: their scores stay in cache, and later keys are skipped
 
 
 def product(a: Any, b: Any, precision: str = "highest", **options: Any) -> np.ndarray:
     return np.asarray(matmul(a, b, precision=precision, dtype="float32", **options))
+
+
+def floats(tensor: Tensor) -> np.ndarray:
+    return (tensor.astype("float32") if isinstance(tensor.dtype, Scalar) else tensor).numpy()
 
 
 def dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import BadFile, BadType, BadValue, FileError, Unsupported
+from ..files.disk import as_path
 from ..files.mapping import TensorFile
 from ..layout import Shape
 from ..tensor import Tensor
 from . import layers, tokenizer
 from .extra import count
-from .layers import product
+from .layers import floats, product
 
 EMBEDDING, OUTPUT_NORM, ROPE_DIVISORS = (
     "token_embd.weight",
     "output_norm.weight",
     "rope_freqs.weight",
 )
-_FEWEST_TOKENS = 16
+_FEWEST_TOKENS, _CHECKED_AT_A_TIME = 16, 1 << 20
+HEAD_TOKENS = 256  # at a time, since each has a logit for every word
 
 # Multiplies one input by each of the named weights, and adds a residual if there is one.
 Project: TypeAlias = Callable[[Sequence[str], np.ndarray, np.ndarray | None], Sequence[np.ndarray]]
@@ -42,9 +45,23 @@ def sites(layer: int) -> list[list[str]]:
     return [_names(layer, *group.split()) for group in groups]
 
 
+def as_text(text: Any) -> str:
+    """A string, or the text in a file given as a Path."""
+    if isinstance(text, os.PathLike):
+        try:
+            text = as_path(text).read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise FileError(f"cannot read {text} as UTF-8 text: {error}") from None
+    if not isinstance(text, str):
+        raise BadType(f"text is a string or a Path; got {type(text).__name__}")
+    if bad := re.search("[\ud800-\udfff]", text):
+        raise BadValue(f"the text is not valid Unicode at character {bad.start()}")
+    return text
+
+
 class Llama:
-    def __init__(self, file: TensorFile, source: Path | None = None) -> None:
-        self.file, self.source, metadata = file, source, file.metadata
+    def __init__(self, file: TensorFile, sources: Collection[Path] = ()) -> None:
+        self.file, self.sources, metadata = file, sources, file.metadata
         self.weight = functools.lru_cache(9)(self._checked)  # one block's, which stay packed
         if (kind := metadata.get("general.architecture")) != "llama":
             raise Unsupported(
@@ -77,9 +94,17 @@ class Llama:
             "rope.scaling.factor": 1,
             "rope.scale_linear": 1,
             "rope.dimension_count": self.head_size,
+            "rope.scaling.attn_factor": 1,
             "attention.scale": 0,
+            "attention.causal": True,
+            "attention.value_length": self.head_size,
             "expert_count": 0,
         }
+        if self.heads % self.shared_heads or self.head_size % 2:
+            raise BadFile(
+                f"the model's settings call for {self.heads} heads of size {self.head_size} that "
+                f"share {self.shared_heads}; a Llama's are of even size, and in equal groups"
+            )
         for key, usual in implemented.items():
             if settings.get(key, usual) != usual:
                 raise Unsupported(f"a Llama with {key} = {settings[key]} is not implemented")
@@ -114,17 +139,7 @@ class Llama:
         return list(dict.fromkeys([EMBEDDING, *inner, self.head]))
 
     def tokens(self, text: Any) -> np.ndarray:
-        """The ids for a string, or for the text in a file given as a Path."""
-        if isinstance(text, os.PathLike):
-            try:
-                text = Path(text).read_text("utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise FileError(f"cannot read {text} as UTF-8 text: {error}") from None
-        if not isinstance(text, str):
-            raise BadType(f"text is a string or a Path; got {type(text).__name__}")
-        if bad := re.search("[\ud800-\udfff]", text):
-            raise BadValue(f"the text is not valid Unicode at character {bad.start()}")
-        return np.array(self.start + self.encode(text), np.int64)
+        return np.array(self.start + self.encode(as_text(text)), np.int64)
 
     def sequence(self, text: Any) -> np.ndarray:
         """Checked ids for one pass, from a text or from ids."""
@@ -153,12 +168,13 @@ class Llama:
 
     def _checked(self, name: str) -> Tensor:
         weight = self.file[name]
-        if not np.isfinite(weight.astype("float32").numpy()).all():
-            raise BadValue(f"the model's {name} holds NaN or infinity")
+        for rows in batches(weight.shape, _CHECKED_AT_A_TIME):
+            if not np.isfinite(floats(weight[rows])).all():
+                raise BadValue(f"the model's {name} holds NaN or infinity")
         return weight
 
     def values(self, name: str) -> np.ndarray:
-        return self.weight(name).astype("float32").numpy()
+        return floats(self.weight(name))
 
     def project(
         self,
@@ -171,7 +187,7 @@ class Llama:
 
     def embed(self, tokens: np.ndarray, table: Any = None) -> np.ndarray:
         rows = (self.weight(EMBEDDING) if table is None else table)[tokens.ravel()]
-        return rows.astype("float32").numpy().reshape(*tokens.shape, self.width)
+        return floats(rows).reshape(*tokens.shape, self.width)
 
     def norm(self, x: np.ndarray, name: str = OUTPUT_NORM) -> np.ndarray:
         return layers.norm(x, self.values(name), self.epsilon)
@@ -232,7 +248,7 @@ class Llama:
         return dy + self.norm_gradient(x, through(qkv, *d_projected), first)
 
 
-def batches(tokens: np.ndarray, size: int = 1024) -> list[slice]:
-    """Runs of whole rows, of about `size` tokens each."""
-    step = max(size // tokens.shape[1], 1)
-    return [slice(start, start + step) for start in range(0, len(tokens), step)]
+def batches(shape: Shape, size: int = 1024) -> list[slice]:
+    """Runs of whole rows of an array of that shape, with about `size` elements in each."""
+    step = max(size // math.prod(shape[1:]), 1)
+    return [slice(start, start + step) for start in range(0, shape[0], step)]

@@ -15,12 +15,15 @@ import pandas as pd
 from .. import load, quantize
 from ..dtypes import Scalar
 from ..errors import BadFile, BadValue, ToolkitError
+from ..files import gguf
 from ..files.disk import as_path
 from ..files.mapping import Entry, TensorFile
+from ..tuning.accuracy import compare
 from . import checkpoint
 from . import formats as known
 from .evaluation import Evaluation, evaluate
 from .extra import count, matching, progress
+from .layers import floats
 from .llama import EMBEDDING, Llama
 from .survey import Survey, survey
 
@@ -69,7 +72,7 @@ class Model:
     def _llama(self) -> Llama:
         try:
             if self.file.kind == "gguf":
-                return Llama(self.file, self.path.resolve())
+                return Llama(self.file, [part.resolve() for part in gguf.parts(self.path)])
             return Llama(checkpoint.as_gguf(self.file, self._folder, self.name))
         except ToolkitError:
             raise
@@ -106,12 +109,13 @@ class Model:
         most = math.inf if rows is None else count("rows", rows)
         matrices = self.tensors.query("skipped == ''")
         for name, matrix in progress(matrices.iterrows(), "Weight errors", len(matrices)):
-            values = self.file[name].astype("float32").numpy()
-            values = (values.T if matrix.transposed else values).reshape(-1, matrix.row_length)
-            values = np.ascontiguousarray(values[:: max(math.ceil(len(values) / most), 1)])
+            if not isinstance((weight := self.file[name]).dtype, Scalar):
+                weight = weight.astype("float32")  # its scales would not follow a new shape
+            weight = (weight.T if matrix.transposed else weight).reshape(-1, matrix.row_length)
+            values = np.ascontiguousarray(floats(weight[:: max(math.ceil(len(weight) / most), 1)]))
             with known.naming(name):
                 errors[name] = [
-                    known.relative_error(quantize(values, each, effort=effort).numpy(), values)
+                    compare(quantize(values, each, effort=effort), values).relative_rmse
                     if known.fits(each, values.shape)
                     else np.nan
                     for each in wanted

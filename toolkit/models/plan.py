@@ -65,8 +65,11 @@ def other_bytes(llama: Llama) -> int:
 class Plan(Shown):
     """`table` has the survey's row for each matrix; the other attributes are its totals."""
 
-    def __init__(self, llama: Llama, calibration: Calibration, table: pd.DataFrame) -> None:
+    def __init__(
+        self, llama: Llama, calibration: Calibration, table: pd.DataFrame, other_bytes: int
+    ) -> None:
         self._llama, self._calibration, self._table = llama, calibration, table
+        self._other_bytes = other_bytes
         self._saved: TensorFile | None = None
 
     @property
@@ -80,7 +83,7 @@ class Plan(Shown):
     @property
     def bytes(self) -> int:
         """The exact size of the file."""
-        return int(self._table["bytes"].sum()) + other_bytes(self._llama)
+        return int(self._table["bytes"].sum()) + self._other_bytes
 
     @property
     def damage(self) -> float:
@@ -108,7 +111,7 @@ class Plan(Shown):
         """Quantize the model and write it as a GGUF, one block at a time."""
         if (path := as_path(path)).suffix.lower() != ".gguf":
             raise BadValue(f"the name {path} must end in .gguf")
-        if path.exists() and path.resolve() == self._llama.source:
+        if path.resolve() in self._llama.sources:
             raise BadValue(
                 f"{path} is the original model, which would be lost; choose another name"
             )

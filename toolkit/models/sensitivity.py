@@ -9,19 +9,23 @@ A sample of rows is really quantized, with the Hessian of half the text, and jud
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from .. import Hessian, quantize
+from .. import Hessian, elementwise, quantize, sqrt, where
 from ..dtypes import DType
+from ..errors import FileError
+from ..files.disk import reserve
+from ..tuning.accuracy import compare
 from . import formats as known
 from .encoder import Calibration, gram
 from .extra import progress
-from .layers import dots, product, softmax
-from .llama import EMBEDDING, Llama, Site, batches
+from .layers import dots, floats, product, softmax
+from .llama import EMBEDDING, HEAD_TOKENS, Llama, Site, batches
 
 _ROWS, _WORDS = 32, 1024  # sampled from a block's matrix, and from one with a row for each word
 
@@ -47,12 +51,38 @@ def _sample(importance: np.ndarray, count: int) -> Sample:
     return Sample(rows, times / (count * chances[rows]))
 
 
+@elementwise
+def _noise(p: Any, bit: Any) -> Any:
+    return where(bit, sqrt(p), -sqrt(p))
+
+
+@elementwise
+def _centred(noise: Any, p: Any, total: Any) -> Any:
+    return noise - p * total
+
+
 def _logit_gradient(logits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Random signs for all words are far less noisy than one sampled word."""
     p = softmax(logits)
     signs = np.unpackbits(np.frombuffer(rng.bytes(-(-p.size // 8)), np.uint8))[: p.size]
-    noise = np.sqrt(p) * (2 * signs.reshape(p.shape).view(np.int8) - 1)
-    return noise - p * noise.sum(-1, keepdims=True)
+    noise = _noise(p, signs.reshape(p.shape).view(bool)).numpy()
+    return _centred(noise, p, noise.sum(-1, keepdims=True)).numpy()
+
+
+@contextlib.contextmanager
+def _spill(nbytes: int) -> Iterator[IO[bytes]]:
+    """A temporary file, where each block's input waits for the backward pass."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            reserve(file, nbytes)
+            yield file
+    except FileError:
+        raise
+    except OSError as error:
+        raise FileError(
+            f"the survey cannot keep {nbytes:,} bytes in a temporary file: {error.strerror}. Set "
+            "TMPDIR to a folder with room, or use fewer tokens"
+        ) from error
 
 
 class Study:
@@ -66,14 +96,15 @@ class Study:
         self.first_token: dict[str, float] = {}
 
     def _judge(self, name: str, sample: Sample, hessian: Hessian, uses: Sequence[Use]) -> None:
-        weights, own = self.llama.values(name)[sample.rows], self.llama.file.entries[name].dtype
+        weight = self.llama.weight(name)
+        weights, own = floats(weight[sample.rows]), weight.dtype
         with known.naming(name):
             results = {
-                format: quantize(weights, format, calibration=hessian).astype("float32").numpy()
+                format: floats(quantize(weights, format, calibration=hessian))
                 for format in self.options[name]
                 if format != own
             }
-        self.found[name] = {own: (0.0, 0.0)} if own else {}
+        self.found[name] = {own: (0.0, 0.0)}
         if not results:
             return
         changes = np.stack(list(results.values())) - weights
@@ -88,7 +119,10 @@ class Study:
         damages = apart * coherence / 2 / self.tokens[1::2].size
         scale = np.sqrt(sample.shares)[:, None]
         for (format, result), damage in zip(results.items(), damages, strict=True):
-            self.found[name][format] = damage, known.relative_error(result * scale, weights * scale)
+            self.found[name][format] = (
+                damage,
+                compare(result * scale, weights * scale).relative_rmse,
+            )
 
     def _visit(self, site: Site) -> None:
         names, x, gradients = site
@@ -105,24 +139,26 @@ class Study:
     def _head(self, states: np.ndarray, words: Sample) -> tuple[np.ndarray, Use, np.ndarray]:
         """The gradient at the head's input, the head's use, and that input as it counts."""
         llama, rng = self.llama, np.random.default_rng(0)
-        inputs, sampled, energy = np.empty_like(states), [], 0.0
-        for row, result in zip(progress(states, "Survey: head"), inputs, strict=True):
-            gradient = _logit_gradient(llama.project([llama.head], row, None, "fast")[0], rng)
-            result[:] = product(gradient, llama.weight(llama.head), "fast")
+        flat, inputs, sampled, energy = states.reshape(-1, llama.width), [], [], 0.0
+        for part in progress(batches(flat.shape[:1], HEAD_TOKENS), "Survey: head"):
+            gradient = _logit_gradient(
+                llama.project([llama.head], flat[part], None, "fast")[0], rng
+            )
+            inputs.append(product(gradient, llama.weight(llama.head), "fast"))
             sampled.append(gradient[:, words.rows])
-            energy += dots(gradient, gradient).mean() / len(states)
-        return inputs, Use(states, np.stack(sampled)), states * np.float32(energy**0.5)
+            energy += dots(gradient, gradient).sum() / len(flat)
+        dx, dy = (np.concatenate(each).reshape(*states.shape[:2], -1) for each in (inputs, sampled))
+        return dx, Use(states, dy), states * np.float32(energy**0.5)
 
     def run(self, all_tokens: np.ndarray) -> Calibration:
         llama, tokens = self.llama, self.tokens
         words = _sample(np.bincount(tokens.ravel(), minlength=llama.vocabulary), _WORDS)
         x = llama.embed(tokens)
-        with tempfile.TemporaryFile() as spill:  # each block's input waits on disk
+        with _spill(llama.depth * x.nbytes) as spill:
             for layer in progress(range(llama.depth), "Survey: forward"):
-                x.tofile(spill)
-                x = np.concatenate(
-                    [llama.block(layer, x[batch], llama.project) for batch in batches(tokens)]
-                )
+                spill.write(x.data)
+                parts = (x[batch] for batch in batches(tokens.shape))
+                x = np.concatenate([llama.block(layer, part, llama.project) for part in parts])
             dy, head, weighted = self._head(llama.norm(x), words)
             dy = llama.norm_gradient(x, dy)
             for layer in progress(range(llama.depth)[::-1], "Survey: backward"):

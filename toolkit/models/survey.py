@@ -19,18 +19,27 @@ from . import formats as known
 from . import solver, timing
 from .encoder import Calibration
 from .extra import count, matching, progress
-from .llama import EMBEDDING, Llama
+from .llama import EMBEDDING, Llama, as_text
 from .plan import COSTS, Plan, other_bytes, stored_bytes
 from .sensitivity import Study
 
 DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")
 _GRADIENT_TOKENS = 6144  # estimates settle long before the quantizer stops gaining from more text
+_EXCERPTS = 64
 
 
 def _spread(rows: np.ndarray, tokens: int) -> np.ndarray:
     """At most that many tokens, from all over the text."""
     wanted = min(max(tokens // rows.shape[1], 1), len(rows))
     return rows[np.arange(wanted) * len(rows) // wanted]
+
+
+def _excerpts(text: str, tokens: int) -> str:
+    """Ample text for that many tokens. Tokenizing takes about 100 bytes for each character."""
+    most, step = max(32 * tokens, 1 << 20), len(text) // _EXCERPTS
+    if len(text) <= most:
+        return text
+    return "\n\n".join(text[i * step : i * step + most // _EXCERPTS] for i in range(_EXCERPTS))
 
 
 def _options(llama: Llama, formats: Any) -> dict[str, list[DType]]:
@@ -53,7 +62,8 @@ def _options(llama: Llama, formats: Any) -> dict[str, list[DType]]:
 def survey(llama: Llama, text: Any, formats: Any, tokens: int, context: int, timed: bool) -> Survey:
     options = _options(llama, formats)
     context = min(count("context", context, 16), count("tokens", tokens, 16))
-    rows = _spread(llama.chunks(DEFAULT_TEXT if text is None else text, context), tokens)
+    text = _excerpts(as_text(DEFAULT_TEXT if text is None else text), tokens)
+    rows = _spread(llama.chunks(text, context), tokens)
     study = Study(llama, _spread(rows, _GRADIENT_TOKENS), options)
     calibration, records = study.run(rows), []
     shapes = {name: llama.file.entries[name].shape for name in options}
@@ -157,7 +167,8 @@ class Survey(Shown):
                 f"the budgets cannot be met together: within max_{' and max_'.join(others)}, the "
                 f"smallest possible max_{last} is {_amount(last, costs[-1][rows].sum())}"
             )
-        return Plan(self._llama, self._calibration, table.iloc[rows].set_index("tensor"))
+        chosen = table.iloc[rows].set_index("tensor")
+        return Plan(self._llama, self._calibration, chosen, self.other_bytes)
 
     def front(self, cost: str = "bytes", *, rules: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """The totals of every plan that no other beats in both damage and `cost`, cheapest first.

@@ -16,6 +16,7 @@ _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_BPE_OPTIONS = "byte_level", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 _SPLIT = {"type": "Split", "behavior": "Isolated", "invert": False}
 # How text is cut into words, by llama.cpp's name for each way.
@@ -88,14 +89,20 @@ def _splitting(description: Mapping[str, Any]) -> Any:
         return [relevant(each) for each in part] if isinstance(part, list) else part
 
     steps = [description.get(key) for key in ("normalizer", "piece_normalizer", "pre_tokenizer")]
-    return relevant(
-        [*steps, *(bool(description["model"].get(k)) for k in ("byte_level", "ignore_merges"))]
-    )
+    return relevant([*steps, *(bool(description["model"].get(key)) for key in _BPE_OPTIONS)])
 
 
-def describe(saved: Mapping[str, Any], settings: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """GGUF's keys for a tokenizer.json and its settings, with `size` tokens."""
-    model = saved["model"]
+def _prefix(tokenizer: Any) -> list[int]:
+    """The tokens that it puts before every text."""
+    bare, whole = (list(tokenizer.encode("a", add_special_tokens=add).ids) for add in (False, True))
+    return whole[: whole.index(bare[0])] if bare else whole
+
+
+def describe(
+    saved: Mapping[str, Any], settings: Mapping[str, Any], config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """GGUF's keys for a tokenizer.json, a tokenizer_config.json and the model's config.json."""
+    model, size = saved["model"], config["vocab_size"]
     if model.get("type", "BPE") != "BPE" or model.get("byte_fallback"):
         name = "SentencePiece" if model.get("byte_fallback") else model["type"]
         raise Unsupported(f"the tokenizer kind {name} is not implemented; only byte-level BPE is")
@@ -109,15 +116,13 @@ def describe(saved: Mapping[str, Any], settings: Mapping[str, Any], size: int) -
     )
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
 
-    original = _parsed(saved)
+    original = _parsed({**saved, "padding": None, "truncation": None})
     wanted = _splitting(json.loads(original.to_str()))
-    known = (
-        s
-        for s in _SPLITTERS
-        if _splitting(json.loads(_built(s, tokens, types, merges).to_str())) == wanted
-    )
+    samples = {name: json.loads(_built(name, ["a"], [_NORMAL], []).to_str()) for name in _SPLITTERS}
+    known = (name for name, sample in samples.items() if _splitting(sample) == wanted)
     if (splitter := next(known, None)) is None:
         steps = {key: saved.get(key) for key in ("normalizer", "pre_tokenizer")}
+        steps |= {key: model[key] for key in _BPE_OPTIONS if model.get(key)}
         raise Unsupported(
             f"the tokenizer's {steps} is not implemented; {', '.join(_SPLITTERS)} are"
         )
@@ -128,8 +133,14 @@ def describe(saved: Mapping[str, Any], settings: Mapping[str, Any], size: int) -
         token = settings.get(f"{theirs}_token")
         if (token := token["content"] if isinstance(token, dict) else token) in tokens:
             keys[f"{ours}_token_id"] = tokens.index(token)
-    prefix = list(_compiled(original).encode("").ids)[:1]
-    keys["add_bos_token"] = "bos_token_id" in keys and prefix == [keys["bos_token_id"]]
+        elif isinstance(number := config.get(f"{theirs}_token_id"), int) and 0 <= number < size:
+            keys[f"{ours}_token_id"] = number
+    if len(prefix := _prefix(_compiled(original))) > 1:
+        raise Unsupported(
+            f"a tokenizer that starts texts with {len(prefix)} tokens is not implemented"
+        )
+    keys |= {"bos_token_id": prefix[0]} if prefix else {}
+    keys["add_bos_token"] = bool(prefix)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     template = settings.get("chat_template")
     if isinstance(template, list):

@@ -93,14 +93,16 @@ class Layout:
 
     def broadcast(self, shape: Shape) -> Layout:
         """This layout, stretched to a shape that it broadcasts to."""
-        axes = (Axis(1, 0),) * (len(shape) - len(self.axes)) + self.axes
-        return self.with_axes(
-            Axis(size, 0) if axis.size == 1 else axis
-            for axis, size in zip(axes, shape, strict=True)
-        )
+        return self.with_axes(_stretched(self.axes, shape))
 
 
 layout = functools.lru_cache(maxsize=8192)(Layout)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stretched(axes: tuple[Axis, ...], shape: Shape) -> tuple[Axis, ...]:
+    pairs = zip((Axis(1, 0),) * (len(shape) - len(axes)) + axes, shape, strict=True)
+    return tuple(Axis(size, 0) if axis.size == 1 else axis for axis, size in pairs)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -110,7 +112,12 @@ def row_major(shape: Shape) -> Shape:
 
 def strided(dtype: DType, shape: Shape, strides: Shape, offset: int, device: str) -> Layout:
     scales = dtype.addressing(shape) if isinstance(dtype, Affine) else ()
-    return layout(dtype.form, tuple(map(Axis, shape, strides, *scales)), offset, device)
+    return layout(dtype.form, _axes(shape, strides, *scales), offset, device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _axes(*columns: Shape) -> tuple[Axis, ...]:
+    return tuple(map(Axis, *columns))
 
 
 def contiguous(dtype: DType, shape: Shape, device: str) -> Layout:

@@ -98,7 +98,7 @@ def encode(
             batch.values[i] = source.values(Run([row, column * size + i], 0, lanes)).cast(F32)
     else:
         _read(source, block, batch.values)
-    batch.require(_are_finite(batch.values))
+    batch.require(are_finite(batch.values))
     if len(forms) > 1:
         batch.weights = batch.column(format.block_size)
         _read(Access(k, "weights", forms[1]), block, batch.weights)
@@ -137,7 +137,7 @@ def encode_bytes(k: Builder, item: Value, lanes: int, format: Block, form: Form)
         top = _greatest_of_each([tops[i + lane] for lane in range(lanes)])
         scale = top.view(F32) / format.code.ladder[-1]
         factors[i], scales[i] = k.min(2 * inverse(scale), LARGEST), format.scale.encode(scale)
-        _report(~(scale <= format.scale.ladder[-1]), (first + i).__add__)
+        report(~(scale <= format.scale.ladder[-1]), (first + i).__add__)
     for i in k.range(count):
         out, factor = k.buffer("out", U8) + (first + i) * format.block_bytes, factors[i]
         if form.strides == (1,) and isinstance(form.dtype, Scalar):
@@ -162,15 +162,14 @@ def _greatest_of_each(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-def _are_finite(values: Column) -> Value:
+def are_finite(values: Column) -> Value:
+    """By their bits: Mesa's compiler takes `x * 0` and `x - x` for 0."""
     k = values.data.k
-    probe = k.variable(k.constant(0, F32, values.lanes))
+    top = k.variable(k.constant(0, I32, values.lanes))
     for (run,) in runs(values):
-        total = run[0] * 0
-        for i in range(1, run.size):
-            total = k.mad(run[i], 0, total)
-        probe.value += total
-    return probe.value.eq(0)
+        magnitudes = (abs(run[i]).view(I32) for i in range(run.size))
+        top.value = k.max(top.value, functools.reduce(k.max, magnitudes))
+    return top.value < 0x7F800000
 
 
 def _transpose_squares(column: Column) -> None:
@@ -193,7 +192,7 @@ def _read(source: Access, block: Callable[[Index], Value], column: Column) -> No
 
 
 def write(batch: Batch, block: Callable[[Index], Value]) -> None:
-    """Store a fitted batch in the buffer "out", and note a failed block's number in "fault"."""
+    """Store a fitted batch in the buffer "out", and report a block that failed."""
     k, format, lanes = batch.k, batch.format, batch.lanes
     top = abs(format.code.ladder).max()
     if math.prod(float(n.ladder[-1]) for n in (format.scale, format.code) if n) > LARGEST:
@@ -217,10 +216,11 @@ def write(batch: Batch, block: Callable[[Index], Value]) -> None:
             at = (rows.data + (square * lanes + lane) * lanes).view(U8) + within
             (out + done).view(unit).store(0, at.view(unit).load(0, count))
             done += count * unit.itemsize
-    _report(batch.failed.value, block)
+    report(batch.failed.value, block)
 
 
-def _report(failed: Value, block: Callable[[Index], Value]) -> None:
+def report(failed: Value, block: Callable[[Index], Value]) -> None:
+    """Note the first failed lane's block in the buffer "fault"."""
     k, lanes = failed.k, failed.lanes
     with k.when(k.any(failed)):
         fault, lane = k.buffer("fault", I64), k.fold(k.min, k.where(failed, k.iota(lanes), lanes))

@@ -18,6 +18,8 @@ from . import access
 from .access import Access, Form, Run
 from .encode import Work, coordinates, sizes
 
+EXTREMES = ("bounds", "neighbours")  # a least and a greatest; the other statistics are sums
+
 
 def measuring(
     statistic: str, dtype: Affine, inputs: Sequence[Layout], scales: Layout, length: int, lanes: int
@@ -69,7 +71,9 @@ def _terms(
         square = squared_error(x, dtype, a, b)
         weight = Access(k, "weights", forms[1]).values(run) if forms[1:] else 1
         return square * weight, square
-    x = abs(x) if statistic == "magnitudes" else x
+    x = abs(x) if dtype.symmetric else x
+    if statistic == "neighbours":
+        return k.where(x > a, x, math.inf), k.where(x > a, -math.inf, x)
     return (x <= a).cast(F32), (x <= b).cast(F32)
 
 
@@ -87,8 +91,8 @@ def measure(
     Lanes run along `axis`; without one, the kernel is scalar.
 
     "bounds": the least and greatest value; NaN and infinity give an infinite greatest.
-    "counts": how many values are at most `a`, and at most `b`.
-    "magnitudes": the same for magnitudes.
+    "counts": how many values are at most `a`, and at most `b`; magnitudes, if symmetric.
+    "neighbours": of the same, the least above `a`, and the greatest of the rest.
     "error": the weighted squared error, in steps, with scale `a` and zero point `b`.
     """
     lanes, rank, length = lanes if axis else 1, len(forms[0].strides), k.parameter("length")
@@ -100,8 +104,8 @@ def measure(
         at[-2] = k.min(k.iota(lanes, k.index) + outer[-1], width - 1)
     entry = sum(k.parameter(f"table_stride{i}") * at[i] for i in range(rank))
     a, b = k.buffer("first", F32)[entry], k.buffer("second", F32)[entry]
-    starts = (math.inf, -math.inf) if statistic == "bounds" else (0, 0)
-    combine = (k.min, k.max) if statistic == "bounds" else (Value.__add__,) * 2
+    starts = (math.inf, -math.inf) if statistic in EXTREMES else (0, 0)
+    combine = (k.min, k.max) if statistic in EXTREMES else (Value.__add__,) * 2
     totals = [k.variable(k.constant(start, F32, lanes)) for start in starts]
 
     def take(run: Run) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -47,19 +48,22 @@ class Affine(DType):
     def with_scales(self, scale: Any, zero_point: Any) -> Affine:
         """This type with copies of the given arrays."""
         scale = np.array(scale, F32, order="C")
-        zero_point = np.array(np.broadcast_to(zero_point, scale.shape), I32, order="C")
-        return replace(self, scale=scale, zero_point=zero_point)
+        return replace(self, scale=scale, zero_point=np.full(scale.shape, zero_point, I32))
+
+    def moved(
+        self, axis: int | None, group: int | None, pick: Callable[[np.ndarray], Any] = np.asarray
+    ) -> Affine:
+        """This type for a view, whose scales and zero points `pick` takes from these."""
+        scale, zero = (np.asarray(pick(each), order="C") for each in (self.scale, self.zero_point))
+        return Affine(self.storage, scale, zero, axis, group, self.symmetric, self.rounding)
 
     def transposed(self, order: tuple[int, ...]) -> Affine:
         """This type for a tensor whose axes were put in another order."""
         if self.axis is None:
             return self
         if order not in self.memo:
-            moved = replace(self, axis=order.index(self.axis % len(order)))
-            if self.group:
-                arrays = self.scale.transpose(order), self.zero_point.transpose(order)
-                moved = moved.with_scales(*arrays)
-            self.memo[order] = moved
+            axis, turn = order.index(self.axis % len(order)), order if self.group else None
+            self.memo[order] = self.moved(axis, self.group, lambda table: table.transpose(turn))
         return self.memo[order]
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import BadValue
-from ..kernel import U8, Index, Pointer, Value
+from ..kernel import I8, I32, U8, Index, Pointer, Type, Value
 from .base import DType
-from .fields import Field
-from .levels import Levels
+from .fields import Field, Formula
+from .levels import Levels, Uniform
 
 
 class Number(NamedTuple):
@@ -30,6 +31,9 @@ class Number(NamedTuple):
 
     def snap(self, level: Value) -> Value:
         return self.levels.snap(level, self.field.bits)
+
+
+_ONE = Number(Formula(1, lambda block, *_: block.k.constant(1, I32)), Uniform())
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +79,19 @@ class Block(DType):
         """Built-in formats pickle by name; some hold functions."""
         from .names import dtype, dtypes
 
-        return (dtype, (self.name,)) if self in dtypes() else super().__reduce_ex__(protocol)
+        if self in dtypes():
+            return dtype, (self.name,)
+        return Block, tuple(getattr(self, each.name) for each in fields(self))
+
+    @property
+    def code_type(self) -> Type:
+        return I8 if getattr(self.code.levels, "signed", False) else U8
+
+    @functools.cached_property
+    def unscaled(self) -> Block:
+        """The same bytes, as a format whose values are the codes themselves."""
+        code = Number(self.code.field, Uniform(signed=self.code_type == I8))
+        return Block(f"{self.name} codes", self.block_size, self.block_bytes, code, _ONE)
 
     def row_size(self, n: int) -> int:
         if n % self.block_size:

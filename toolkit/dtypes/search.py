@@ -210,14 +210,16 @@ def _kinds(format: Block) -> list[tuple[str, Number | None, Number | None]]:
     return [(kind, getattr(format, kind), getattr(format, f"group_{kind}")) for kind in kinds]
 
 
-def settle_units(batch: Batch, scales: Column, offsets: Column, size: Value) -> None:
+def settle_units(
+    batch: Batch, scales: Column, offsets: Column, size: Value, headroom: float = 1
+) -> None:
     """Store the block's own scale and offset, where the groups have theirs beside them."""
     for (kind, shared, each), ideals in zip(_kinds(batch.format), (scales, offsets), strict=False):
         level, outer = ideals.extreme() * size, shared or each
         assert outer is not None
         if shared and each:
+            batch.parts[kind][0] = _covering(shared, level * headroom / far_end(each))
             level /= far_end(each)
-            batch.parts[kind][0] = _covering(shared, level)
         batch.require_room(outer, level)
 
 

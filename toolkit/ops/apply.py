@@ -22,7 +22,7 @@ from ..tensor import Tensor
 from . import outputs
 from .calls import PLAIN, Call, Places, extent, fails, kinds, prepare
 from .encoding import encode
-from .storage import borrow, copied, scale_buffers, to
+from .storage import borrow, copied, scale_buffers, stretched, to
 from .trace import Traced, extend
 
 Config: TypeAlias = Mapping[str, Any] | None
@@ -159,9 +159,12 @@ def _fill(
         extent((*places, target.layout))  # refuses another device
     if shape != target.layout.shape:
         exact = target.dtype if isinstance(target.dtype, Scalar) else FLOAT32
-        small = to(apply(formula, values, exact, None, config, cast), target.device)
-        wide = Tensor(exact, small.layout.broadcast(target.shape), small.buffers, None)
-        return apply(IDENTITY, (wide,), target.dtype, out)
+        small = values[0]
+        if formula is not IDENTITY or type(small) is not Tensor or small.dtype is not exact:
+            small = apply(formula, values, exact, None, config, cast)
+        return apply(
+            IDENTITY, (stretched(to(small, target.device), target.shape),), target.dtype, out
+        )
     if target is not out:
         data = target.buffers[0]
         if device not in HOST or data is not out and not np.may_share_memory(data, out):

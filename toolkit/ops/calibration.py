@@ -206,7 +206,7 @@ def as_hessian(calibration: Any, shape: tuple[int, ...]) -> Hessian:
 
 
 def calibrated(tensor: Tensor, dtype: DType, effort: int, hessian: Hessian) -> Tensor:
-    """Finite values in a block format, a small float type or an affine type that has its scales."""
+    """In a block format; or finite values in a small float, or an affine type with its scales."""
     device, columns = tensor.device, hessian.columns
     grid, blocks = contiguous(dtype, tensor.shape, device), isinstance(dtype, Block)
     out = empty(dtype, grid) if blocks else empty(FLOAT32, contiguous(FLOAT32, grid.shape, device))

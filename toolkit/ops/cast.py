@@ -22,8 +22,6 @@ from .apply import Config, apply
 from .calls import PLAIN, prepare
 from .storage import borrow, copied, on_host, to
 
-_WORTH_A_KERNEL = 1 << 18  # numpy copies on one thread, and transposes slowly
-
 
 def numpy(tensor: Tensor) -> np.ndarray:
     """The values: float32 for quantized types, and a read-only view where nothing is decoded."""
@@ -104,12 +102,7 @@ def asarray(a: Any, dtype: Any = None, *, device: str | None = None, copy: bool 
         source = _exactly(a, source)
     device = backends.resolve(source.device if device is None else device)
     if dtype is None or as_dtype(dtype) == source.dtype:
-        if not copy:
-            return to(source, device)
-        plain = isinstance(source.dtype, Scalar) and not source.dtype.is_packed
-        if plain and source.size >= _WORTH_A_KERNEL and source.device == device == "cpu":
-            return astype(source, source.dtype)
-        return copied(source, device)
+        return copied(source, device) if copy else to(source, device)
     if not copy:
         raise BadValue(f"converting {source.dtype} to {dtype} makes a copy; use copy=True")
     if not isinstance(a, Tensor | np.ndarray | np.generic):
@@ -128,6 +121,6 @@ def _check_fits(source: Tensor, dtype: Any) -> None:
     """Arrays wrap when they narrow, but as in numpy, integers that were written out must fit."""
     if isinstance(dtype, Scalar) and dtype.is_integer and source.dtype.compute.kind in "iu":
         values = numpy(source)
-        outside = values[(values < dtype.min) | (values > dtype.max)]
-        if outside.size:
-            raise BadValue(f"{dtype} holds {dtype.min} to {dtype.max}; got {outside[0]}")
+        for end in (values.min(), values.max()) if values.size else ():
+            if not dtype.min <= end <= dtype.max:
+                raise BadValue(f"{dtype} holds {dtype.min} to {dtype.max}; got {end}")

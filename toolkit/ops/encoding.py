@@ -15,24 +15,27 @@ from ..errors import BadType, BadValue
 from ..kernel import I64
 from ..layout import Layout, coalesce, contiguous
 from ..tensor import Tensor
-from .storage import block_rows, borrow, empty, frombuffer, to
+from .storage import block_rows, borrow, empty, frombuffer, stretched, to
 
 _CLEAN = np.array([NO_FAULT], I64)
 
 
 def spread(weights: np.ndarray, tensor: Tensor) -> Tensor:
-    small = to(borrow(weights), tensor.device)
-    return Tensor(small.dtype, small.layout.broadcast(tensor.shape), small.buffers, None)
+    return stretched(to(borrow(weights), tensor.device), tensor.shape)
 
 
-@plans.cached
-def _plan(format: Block, effort: int, *inputs: Layout) -> tuple[Layout, plans.Plan | None]:
-    source = inputs[0]
+def check_encodable(format: Block) -> None:
     if format in GRID_FORMATS:
         raise BadType(
             f"{format} can be decoded, but not encoded; the nearest that can are q2_k, q3_k, "
             "tq1_0 and tq2_0"
         )
+
+
+@plans.cached
+def _plan(format: Block, effort: int, *inputs: Layout) -> tuple[Layout, plans.Plan | None]:
+    check_encodable(format)
+    source = inputs[0]
     place = contiguous(format, source.shape, source.device)
     if place.size == 0:
         return place, None
@@ -51,9 +54,9 @@ def encode(
     if weights is None:
         place, plan = _plan(format, effort, tensor.layout)
         return launch(plan, empty(format, place), tensor, tensor.buffers)
-    stretched = spread(weights, tensor)
-    place, plan = _plan(format, effort, tensor.layout, stretched.layout)
-    result = launch(plan, empty(format, place), tensor, tensor.buffers + stretched.buffers)
+    wide = spread(weights, tensor)
+    place, plan = _plan(format, effort, tensor.layout, wide.layout)
+    result = launch(plan, empty(format, place), tensor, tensor.buffers + wide.buffers)
     rows = np.broadcast_to(weights, (*weights.shape[:-1], place.shape[-1]))
     live = rows.reshape(*rows.shape[:-1], place.shape[-1] // format.block_size, format.block_size)
     if live.any(axis=-1).all():

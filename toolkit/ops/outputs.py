@@ -14,14 +14,14 @@ from ..backends import HOST
 from ..backends.access import storage
 from ..backends.formula import IDENTITY, Formula
 from ..backends.reference import storage as host
-from ..dtypes import Block, DType
+from ..dtypes import Block
 from ..dtypes.scalar import SCALARS
 from ..errors import BadValue
 from ..kernel import U8
 from ..layout import Layout, contiguous, strided
 from ..tensor import Tensor
 from .calls import prepare
-from .storage import codes
+from .storage import codes, retyped
 from .trace import trace
 
 _BYTE = SCALARS["uint8"]
@@ -79,11 +79,6 @@ def disturbs(out: Tensor, operands: Sequence[Any]) -> bool:
     return False
 
 
-def _as(dtype: DType, place: Layout) -> Layout:
-    strides = tuple(axis.stride for axis in place.axes)
-    return strided(dtype, place.shape, strides, place.offset, place.device)
-
-
 def _block_bytes(place: Layout) -> Layout:
     dtype, (*outer, last) = place.dtype, place.axes
     if last.stride != 1:
@@ -104,7 +99,7 @@ def copy_codes(source: Tensor, out: Tensor) -> None:
         data, there = _merged(source, out)
         here = contiguous(_BYTE, there.shape, out.device)
     else:
-        here, there = _as(storage(out.dtype), here), _as(storage(out.dtype), there)
+        here, there = (retyped(each, storage(out.dtype)) for each in (here, there))
     _run(IDENTITY, here, data, there, out.buffers[0])
 
 

@@ -15,7 +15,7 @@ from ..errors import BadValue
 from ..kernel import F32
 from ..tensor import Tensor
 from .calibration import Hessian, as_hessian, calibrated
-from .encoding import encode, refusal, spread
+from .encoding import check_encodable, encode, refusal, spread
 from .scales import PlainStatistics, Statistics
 from .storage import borrow
 
@@ -64,7 +64,7 @@ def _calibrated(
     if tensor.size == 0 or isinstance(dtype, Scalar) and not dtype.minifloat:
         return quantize(tensor, dtype)
     if isinstance(dtype, Block):
-        encode(tensor, dtype, 0)  # which names any value that cannot be stored
+        check_encodable(dtype)
     else:
         weighs = effort > 0 and percentile is None
         weights = _weights(hessian.costs(dtype), tensor) if weighs else None
@@ -141,7 +141,7 @@ def fit(
     if many_passes and _lies_across(tensor, unfitted):
         return _fit_in_pieces(tensor, unfitted, effort, weights, percentile)
     if percentile is not None and tensor.size:
-        ends = statistics.percentiles(percentile)
+        ends = statistics.percentiles(percentile, low, high)
         low, high = np.where((ends[0] < 0) | (ends[1] > 0), ends, (low, high))  # zeros fit no scale
     tables = (statistics.least_error if searches else statistics.spanning)(low, high)
     return unfitted.with_scales(*(table.reshape(statistics.shape) for table in tables))

@@ -11,14 +11,15 @@ import numpy as np
 from .. import backends, plans
 from ..backends.encode import Work
 from ..backends.short_fits import MOST_VALUES, searching
-from ..backends.statistics import measuring, trials
+from ..backends.statistics import EXTREMES, measuring, trials
 from ..dtypes import Affine
 from ..dtypes.scalar import FLOAT32
-from ..kernel import F32, F64, I32
+from ..kernel import F32, F64, I32, I64
 from ..layout import Axis, Layout, coalesce, layout, row_major
 from ..tensor import Tensor
 
 _SEGMENT = 4096  # short enough to share out, and for float32 to count exactly
+_HALVINGS = 24  # of a range by value, which is quick for most data; then by the floats in it
 _TINY, _HUGE = np.finfo(F32).tiny, np.finfo(F32).max
 
 
@@ -69,6 +70,16 @@ def _search_plan(search: str, dtype: Affine, *inputs: Layout) -> plans.Plan:
     return _planned(work, search, dtype, inputs[0])
 
 
+def _keys(floats: np.ndarray) -> np.ndarray:
+    """Consecutive integers for consecutive float32 numbers."""
+    bits = floats.astype(F32).view(I32).astype(I64)
+    return np.where(bits < 0, -(bits & 2**31 - 1), bits)
+
+
+def _floats(keys: np.ndarray) -> np.ndarray:
+    return np.copysign(abs(keys).astype(I32).view(F32), keys, dtype=F64)
+
+
 def _planned(work: Work, name: str, dtype: Affine, values: Layout) -> plans.Plan:
     signature, size, device = f"{name} of {values.dtype} for {dtype}", values.size, values.device
     problem = plans.Problem("fit", signature, (size,), device, size, values.nbytes)
@@ -107,37 +118,41 @@ class Statistics:
         parts = self._launch(plan, pairs, a, b).reshape(-1, 2).T
         if owners is None:
             return parts
-        if statistic != "bounds":
+        if statistic not in EXTREMES:
             return np.array([np.bincount(owners, part) for part in parts])
         bounds = np.array([[math.inf], [-math.inf]]).repeat(self.scales, 1)
         np.fmin.at(bounds[0], owners, parts[0])
         np.fmax.at(bounds[1], owners, parts[1])
         return bounds
 
-    def percentiles(self, percentile: float) -> np.ndarray:
+    def percentiles(self, percentile: float, least: Any, greatest: Any) -> np.ndarray:
         """The range between `100 - percentile` and `percentile`, interpolated as numpy does.
 
         A symmetric type takes the percentile of the magnitudes.
         """
         ranks = np.array([[100 - percentile], [percentile]]) / 100 * (self.count - 1)
-        below, above = self._ranked(np.floor(ranks)), self._ranked(np.ceil(ranks))
+        below, above = self._around(ranks, least, greatest)
         low, high = below + (above - below) * (ranks % 1)
         return np.array([-high if self.dtype.symmetric else low, high])
 
-    def _ranked(self, ranks: np.ndarray) -> np.ndarray:
-        """The values of two ranks, found a bit at a time, so that no sorted copy is needed."""
+    def _around(self, ranks: np.ndarray, least: Any, greatest: Any) -> Any:
+        """The values on both sides of two fractional ranks: by bisection, with no sorted copy."""
         if self.in_one_pass:
-            return self._search("ranks", *ranks)
-
-        def floats(keys: np.ndarray) -> np.ndarray:
-            return np.where(keys < 0, ~keys | -(2**31), keys).astype(I32).view(F32)
-
-        statistic = "magnitudes" if self.dtype.symmetric else "counts"
-        keys = np.full((2, self.scales), 2**31 - 1)
-        for bit in reversed(range(32)):
-            lower = keys - 2**bit
-            keys = np.where(self.measure(statistic, *floats(lower)) > ranks, lower, keys)
-        return floats(keys).astype(F64)
+            return self._search("ranks", *np.floor(ranks)), self._search("ranks", *np.ceil(ranks))
+        if self.dtype.symmetric:
+            least, greatest = np.zeros_like(least), np.maximum(-least, greatest)
+        low, high = _keys(np.array([least] * 2)) - 1, _keys(np.array([greatest] * 2))
+        wanted, found, halvings = np.floor(ranks) + 1, np.full(low.shape, self.count), 0
+        while ((found > wanted) & (high - low > 1)).any():
+            middle = (low + high) // 2
+            if (halvings := halvings + 1) <= _HALVINGS:
+                middle = _keys((_floats(low + 1) + _floats(high - 1)) / 2)
+            counts = self.measure("counts", *_floats(middle))
+            enough = counts >= wanted
+            low, high = np.where(enough, low, middle), np.where(enough, middle, high)
+            found = np.where(enough, counts, found)
+        above, below = np.stack([self.measure("neighbours", cut) for cut in _floats(high)], 1)
+        return below, np.where((found > wanted) | (found == self.count), below, above)
 
     def spanning(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The scales and zero points whose codes just cover those ranges, and zero."""
@@ -198,6 +213,6 @@ class PlainStatistics(Statistics):
         square = (level - np.clip(np.rint(level), codes.min - zero, codes.max - zero)) ** 2
         return np.array([each.sum(1) for each in (math.prod(weights, start=square), square)], F64)
 
-    def _ranked(self, ranks: np.ndarray) -> np.ndarray:
-        x = abs(self._rows[0]) if self.dtype.symmetric else self._rows[0]
-        return np.sort(x)[:, ranks.ravel().astype(int)].T.astype(F64)
+    def _around(self, ranks: np.ndarray, least: Any, greatest: Any) -> Any:
+        x = np.sort(abs(self._rows[0]) if self.dtype.symmetric else self._rows[0])
+        return [x[:, side(ranks).ravel().astype(int)].T.astype(F64) for side in (np.floor, np.ceil)]

@@ -13,6 +13,8 @@ import numpy as np
 from .. import backends
 from ..backends import HOST
 from ..backends.access import storage
+from ..backends.conversion import Cast
+from ..backends.formula import IDENTITY
 from ..backends.host import needs_room
 from ..backends.reference import storage as host
 from ..dtypes import Affine, Block, DType
@@ -21,6 +23,10 @@ from ..errors import BadType, BadValue, DeviceError
 from ..kernel import U8
 from ..layout import Layout, Shape, contiguous, layout, strided
 from ..tensor import Tensor
+from .calls import prepare
+
+_WORTH_A_KERNEL = 1 << 16  # values; numpy transposes and unpacks slowly
+_WORTH_THREADS = 1 << 20  # bytes; numpy copies on one
 
 
 def as_shape(shape: Any) -> Shape:
@@ -48,8 +54,26 @@ def empty(dtype: DType, place: Layout) -> Tensor:
     return Tensor(dtype, place, (data, *scale_buffers(dtype, place.device)), {})
 
 
+def _converted(place: Layout, data: np.ndarray, scalar: DType) -> np.ndarray:
+    """Row-major bytes, with narrow codes unpacked. No tool records it: it only moves storage."""
+    cast = Cast(saturate=isinstance(place.dtype, Block))  # which spares the check
+    call = prepare(IDENTITY, (place,), contiguous(scalar, place.shape, "cpu"), cast)
+    result = call.allocate()
+    call.plan.run((data, result))
+    return result
+
+
 def _copied(dtype: DType, place: Layout, array: np.ndarray) -> Tensor:
-    data = backends.module(place.device, "memory").upload(place.device, array)
+    large = (
+        array.nbytes >= _WORTH_THREADS
+        if array.flags.c_contiguous
+        else array.size >= _WORTH_A_KERNEL
+    )
+    if large and place.device == "cpu":
+        source = borrow(array.view(f"u{array.itemsize}"))
+        data = _converted(source.layout, source.buffers[0], source.dtype)
+    else:
+        data = backends.module(place.device, "memory").upload(place.device, array)
     return Tensor(dtype, place, (data, *scale_buffers(dtype, place.device)), {})
 
 
@@ -129,6 +153,11 @@ def to(tensor: Tensor, device: str) -> Tensor:
     return _copied(tensor.dtype, moved, raw)
 
 
+def stretched(tensor: Tensor, shape: Shape) -> Tensor:
+    """A scalar type's tensor, broadcast to a shape."""
+    return Tensor(tensor.dtype, tensor.layout.broadcast(shape), tensor.buffers, None)
+
+
 def on_host(tensor: Tensor) -> tuple[Layout, np.ndarray]:
     """A tensor's layout over read-only bytes on the host."""
     old = tensor.layout
@@ -139,7 +168,18 @@ def on_host(tensor: Tensor) -> tuple[Layout, np.ndarray]:
 
 def codes(tensor: Tensor) -> np.ndarray:
     """An integer for each element: an integer's value, a float's bits, or a quantized code."""
-    return host.codes(*on_host(tensor))
+    (place, raw), dtype = on_host(tensor), tensor.dtype
+    if dtype.block_size == 1 or place.size < _WORTH_A_KERNEL or tensor.device == "reference":
+        return host.codes(place, raw)
+    source = dtype.unscaled if isinstance(dtype, Block) else storage(dtype)
+    target = storage(as_dtype(dtype.code_type) if isinstance(dtype, Block) else dtype)
+    return np.ndarray(place.shape, target.code, _converted(retyped(place, source), raw, target))
+
+
+def retyped(place: Layout, dtype: DType) -> Layout:
+    """The same elements, in a dtype without scales."""
+    strides = tuple(axis.stride for axis in place.axes)
+    return strided(dtype, place.shape, strides, place.offset, place.device)
 
 
 def check_blocks(tensor: Tensor) -> None:
@@ -169,7 +209,7 @@ def stored(tensor: Tensor) -> np.ndarray:
     place, raw = on_host(tensor)
     if place.is_contiguous and place.offset == place.size % place.dtype.block_size == 0:
         return raw
-    return host.pack(storage(tensor.dtype), host.codes(place, raw))
+    return host.pack(storage(tensor.dtype), codes(tensor))
 
 
 @needs_room
@@ -196,6 +236,14 @@ def frombuffer(
     if device not in HOST or not np.may_share_memory(raw, _as_array(data)) and raw.size:
         raise BadValue(f"this data cannot be read in place as {dtype} on {device!r}; use copy=True")
     return Tensor(dtype, place, (raw, *scale_buffers(dtype, device)), None)
+
+
+def adopted(array: np.ndarray, dtype: DType, shape: Shape, device: str) -> Tensor:
+    """As `frombuffer`, for an array that nobody else holds."""
+    place, raw = contiguous(dtype, shape, device), _as_bytes(array, dtype, shape)
+    if device not in HOST:
+        return _copied(dtype, place, raw)
+    return Tensor(dtype, place, (raw, *scale_buffers(dtype, device)), {})
 
 
 def _as_array(data: Any) -> np.ndarray:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..backends.host import needs_room
 from ..dtypes import Affine, Block, DType
 from ..errors import BadIndex, BadValue
 from ..layout import Shape, check_rows, row_major, strided
 from ..tensor import Tensor
 from .storage import (
+    adopted,
     as_shape,
     block_rows,
     check_blocks,
     codes,
     copied,
-    frombuffer,
     scale_buffers,
     stored,
 )
@@ -82,9 +84,8 @@ def _reshaped_scales(dtype: Affine, old: Shape, new: Shape) -> Affine:
         if stride == inner and (
             size % dtype.group == 0 if dtype.group else size == old[dtype.axis]
         ):
-            moved = replace(dtype, axis=axis)
-            shape = moved.scale_shape(new)
-            return moved.with_scales(dtype.scale.reshape(shape), dtype.zero_point.reshape(shape))
+            shape = replace(dtype, axis=axis).scale_shape(new)
+            return dtype.moved(axis, dtype.group, operator.methodcaller("reshape", shape))
     raise BadValue(
         f"reshaping {old} to {new} would break up the scales of {dtype}; decode it first with "
         ".astype('float32')"
@@ -143,8 +144,8 @@ def index(tensor: Tensor, key: Any) -> Tensor:
     return _view(tensor, dtype, tuple(shape), tuple(strides), offset)
 
 
-def _as_slice(pick: range | int) -> slice | int:
-    if isinstance(pick, int):
+def _as_slice(pick: range | int | None) -> slice | int | None:
+    if not isinstance(pick, range):
         return pick
     return slice(pick.start, pick.stop if pick.stop >= 0 else None, pick.step) if pick else slice(0)
 
@@ -154,53 +155,53 @@ def _sliced_scales(dtype: Affine, picks: list[range | int | None], rank: int) ->
     at = [i for i, pick in enumerate(picks) if pick is not None][dtype.axis]
     pick, axis = picks[at], sum(not isinstance(pick, int) for pick in picks[:at])
     assert pick is not None
-    group, arrays = dtype.group or 1, [dtype.scale, dtype.zero_point]
-    positions: Any
-    if isinstance(pick, int):
-        positions, group = pick // group, 1
-    elif pick.step == 1 and pick.start % group == len(pick) % group == 0:
-        positions = _as_slice(range(pick.start // group, (pick.start + len(pick)) // group))
-    else:  # the slice cuts through groups, so each value keeps a scale of its own
-        positions, group = np.arange(pick.start, pick.stop, pick.step) // group, 1
     if dtype.group is None:
-        result = replace(dtype, axis=None if isinstance(pick, int) else axis)
-        return result.with_scales(*(array[positions] for array in arrays))
-    key = [_as_slice(each) for each in picks if each is not None]
-    key[dtype.axis] = slice(None)
-    own = sum(isinstance(each, slice) for each in key[: dtype.axis % rank])
-    if isinstance(positions, slice):
-        arrays = [array[tuple(key)][(*[slice(None)] * own, positions)] for array in arrays]
-    else:
-        arrays = [array[tuple(key)].take(positions, own) for array in arrays]
-    kept = [pick for pick in picks if not isinstance(pick, int)]
-    new_axes = tuple(i for i, pick in enumerate(kept) if pick is None)
-    arrays = [np.expand_dims(array, new_axes) for array in arrays]
-    if not kept:
-        return replace(dtype, axis=None, group=None).with_scales(*arrays)
-    return replace(dtype, axis=min(axis, len(kept) - 1), group=group).with_scales(*arrays)
+        return dtype.moved(
+            None if isinstance(pick, int) else axis, None, lambda table: table[_as_slice(pick)]
+        )
+    kept, key = [each for each in picks if not isinstance(each, int)], list(map(_as_slice, picks))
+    group, positions = 1, None
+    if isinstance(pick, int):
+        key[at] = pick // dtype.group
+    elif pick.step == 1 and pick.start % dtype.group == len(pick) % dtype.group == 0:
+        group = dtype.group
+        key[at] = slice(pick.start // group, (pick.start + len(pick)) // group)
+    else:  # the slice cuts through groups, so smaller ones repeat their scales
+        group = math.gcd(dtype.group, pick.start, len(pick)) if pick.step == 1 else 1
+        key[at] = slice(None)
+        positions = np.arange(pick.start, pick.stop, pick.step * group) // dtype.group
+
+    def part(table: np.ndarray) -> np.ndarray:
+        return table[*key] if positions is None else table[*key].take(positions, axis)
+
+    return (
+        dtype.moved(min(axis, len(kept) - 1), group, part)
+        if kept
+        else dtype.moved(None, None, part)
+    )
 
 
+@needs_room
 def _rows(tensor: Tensor, key: np.ndarray) -> Tensor:
-    dtype = tensor.dtype
+    dtype, place, step = tensor.dtype, tensor.layout, tensor.dtype.block_size
     if key.ndim != 1 or tensor.ndim < 1 + isinstance(dtype, Block):
         raise BadIndex(f"a list picks whole rows; shape {tensor.shape} has none for {key.shape}")
+    whole = place.size > 0 and place.offset % step == place.size // len(tensor) % step == 0
+    if isinstance(dtype, Block):
+        rows = block_rows(tensor)
+    elif whole and place.is_contiguous:  # no need to unpack the other rows
+        rows = stored(tensor).reshape(len(tensor), -1)
+    else:
+        rows = codes(tensor)
+    key = key if key.size else key.astype(np.intp)
     try:
-        rows = np.arange(len(tensor))[key if key.size else key.astype(np.intp)]
+        picked = rows[key]
     except IndexError as error:
         raise BadIndex(f"cannot pick those rows of shape {tensor.shape}: {error}") from None
     if isinstance(dtype, Affine) and dtype.axis is not None:
-        along_rows = dtype.axis % tensor.ndim == 0
-        if along_rows or dtype.group:
-            at = rows // (dtype.group or 1) if along_rows else rows
-            dtype = replace(dtype, group=1) if along_rows and dtype.group else dtype
-            dtype = dtype.with_scales(dtype.scale[at], dtype.zero_point[at])
-    place, step = tensor.layout, dtype.block_size
-    whole = place.size > 0 and place.offset % step == place.size // len(tensor) % step == 0
-    if isinstance(dtype, Block):
-        picked = block_rows(tensor)[rows]
-    elif step > 1 and whole and place.is_contiguous:  # no need to unpack the other rows
-        picked = stored(tensor).reshape(len(tensor), -1)[rows]
-    else:
-        picked = codes(tensor)[rows]
-    shape = (len(rows), *tensor.shape[1:])
-    return frombuffer(picked, dtype, shape, device=tensor.device)
+        if dtype.axis % tensor.ndim == 0:
+            at = np.arange(len(tensor))[key] // (dtype.group or 1)
+            dtype = dtype.moved(dtype.axis, dtype.group and 1, lambda table: table[at])
+        elif dtype.group:
+            dtype = dtype.moved(dtype.axis, dtype.group, lambda table: table[key])
+    return adopted(picked, dtype, (len(picked), *tensor.shape[1:]), tensor.device)

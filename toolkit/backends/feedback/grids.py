@@ -12,7 +12,7 @@ from ...dtypes.levels import Floats
 from ...dtypes.search import Group, Store, assign, is_raised, settle_units, stores, unit_of_size
 from ...kernel import F32, I32, Index, Value
 from ..access import Access, Form
-from ..encode import write
+from ..encode import are_finite, report, write
 from .rows import Nearest, Rows
 
 _HEADROOM = 1.04  # of a block's units, because feedback moves values outwards too
@@ -98,7 +98,10 @@ class BlockGrid:
             for number in k.range(batch.groups):
                 group = Group(format, values.part(number, format.group), None, raised)
                 ideals[0][number], ideals[1][number] = group.spanning()
-            settle_units(self._block(block), *ideals, k.constant(_HEADROOM, F32))
+            batch.require(are_finite(values))
+            settle_units(self._block(block), *ideals, k.constant(1, F32), _HEADROOM)
+            report(batch.failed.value, functools.partial(self._number, block))
+            batch.forgive()
         self.size = unit_of_size(largest.value)
         for block in k.range(self.blocks):
             values = rows.values.part(block, format.block_size)
@@ -157,8 +160,8 @@ class BlockGrid:
             for number in k.range(batch.groups):
                 assign(batch, number, per_size)
             batch.add_up(batch.scales(0)[0])
-            batch.forgive()
             write(batch, functools.partial(self._number, block))
+            batch.forgive()
 
     def _number(self, block: Value, lane: Index) -> Value:
         return self.rows.number(lane) * self.blocks + block

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...dtypes import Affine, Block, Scalar
-from ...kernel import F32, I32, I64, U8, Pointer, Type, Value
+from ...kernel import F32, I32, I64, U8, Type
 from ...kernel.eager import EagerBuilder
 from ...layout import Layout
 from ..access import storage
@@ -27,10 +27,9 @@ def view(layout: Layout, data: np.ndarray, type: Type) -> np.ndarray:
 
 
 @needs_room
-def _each(
-    layout: Layout, data: np.ndarray, type: Type, read: Callable[[Pointer, Value], Value]
-) -> np.ndarray:
-    """`read` for every element of a block format. It gets a column of blocks, a row of indices."""
+@np.errstate(all="ignore")
+def _decoded(layout: Layout, data: np.ndarray, format: Block, type: Type) -> np.ndarray:
+    """The format's own decoder runs on a column of blocks and a row of indices."""
     if layout.size == 0:
         return np.empty(layout.shape, type)
     size, axes = layout.dtype.block_size, layout.axes
@@ -41,7 +40,7 @@ def _each(
     k, result = EagerBuilder(range(size), {"data": data}), np.empty((len(starts), size), type)
     for at in range(0, len(starts), _CHUNK // size):
         rows = slice(at, at + _CHUNK // size)
-        result[rows] = read(k.buffer("data", U8) + k.literal(starts[rows]), k.item).ref
+        result[rows] = format.load(k.buffer("data", U8) + k.literal(starts[rows]), k.item).ref
     return np.moveaxis(result.reshape(*firsts.shape[:-1], -1), -1, along)
 
 
@@ -49,8 +48,7 @@ def codes(layout: Layout, data: np.ndarray) -> np.ndarray:
     """An integer for each element."""
     dtype = layout.dtype
     if isinstance(dtype, Block):
-        unsigned = _each(layout, data, U8, lambda *at: dtype.read("code", *at))
-        return unsigned.view("i1") if getattr(dtype.code.levels, "signed", False) else unsigned
+        return _decoded(layout, data, dtype.unscaled, dtype.code_type)
     scalar = storage(dtype)
     if scalar.is_packed:
         start, stop, offset = layout.reach
@@ -61,20 +59,25 @@ def codes(layout: Layout, data: np.ndarray) -> np.ndarray:
 
 def per_element(layout: Layout, table: np.ndarray, type: Type) -> np.ndarray:
     """An affine tensor's scales or zero points, in a shape that broadcasts against it."""
-    axes = layout.axes
-    steps = [np.arange(a.size if a.scale_stride else 1) // a.group * a.scale_stride for a in axes]
-    return table.reshape(-1).view(type)[sum(np.ix_(*steps))]
+    shape = [-(-a.size // a.group) if a.scale_stride else 1 for a in layout.axes]
+    strides = [a.scale_stride * type.itemsize for a in layout.axes]
+    found = np.lib.stride_tricks.as_strided(table.reshape(-1).view(type), shape, strides)
+    for i, axis in enumerate(layout.axes):
+        if axis.group > 1 and axis.scale_stride:
+            found = found.repeat(axis.group, i)[(slice(None),) * i + (slice(axis.size),)]
+    return found
 
 
 def values(layout: Layout, buffers: Sequence[np.ndarray]) -> np.ndarray:
     """The decoded elements, in the dtype's numpy type."""
     dtype = layout.dtype
     if isinstance(dtype, Block):
-        return _each(layout, buffers[0], F32, dtype.load)
+        return _decoded(layout, buffers[0], dtype, F32)
     stored = codes(layout, buffers[0])
     if isinstance(dtype, Affine):
-        steps = stored.astype(I64) - per_element(layout, buffers[2], I32)
-        return np.asarray(steps.astype(F32) * per_element(layout, buffers[1], F32))
+        exact = I64 if stored.itemsize == 4 else F32
+        steps = np.subtract(stored, per_element(layout, buffers[2], I32), dtype=exact)
+        return np.asarray(steps.astype(F32, copy=False) * per_element(layout, buffers[1], F32))
     return stored.view(dtype.numpy)
 
 

@@ -6,14 +6,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ..dtypes import Affine, Block, DType, Scalar
+from .. import backends, plans
+from ..backends.access import storage
+from ..backends.comparison import RESULTS, comparing
+from ..dtypes import Affine, DType, Scalar
 from ..errors import BadValue
-from ..ops.storage import borrow
+from ..ops.storage import borrow, copied
+from ..tensor import Tensor
 from .display import Shown
-
-_CHUNK = 1 << 15  # values at once: they stay in the cache, and no whole float64 copy is made
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,35 +37,28 @@ class Comparison(Shown):
         return facts | {"cosine": f"{self.cosine:.8g}"}
 
 
-def _steps(dtype: DType, want: np.ndarray) -> Any:
-    """The distance between a dtype's neighbouring values, around each of `want`."""
-    if isinstance(dtype, Affine):
-        return dtype.scale.item() if dtype.scale.size == 1 else math.nan
-    if isinstance(dtype, Block) or not isinstance(dtype, Scalar) or dtype.kind != "f":
-        return math.nan if isinstance(dtype, Block) else 1
-    import ml_dtypes
-
-    info = ml_dtypes.finfo(dtype.numpy)
-    binade = (want.view(np.int64) & 0x7FF << 52).view(np.float64)
-    return np.maximum(binade * float(info.eps), float(info.smallest_subnormal))
+def _steps(dtype: DType) -> tuple[float, float]:
+    """The distance between a dtype's neighbouring values: as a part of a binade, and at least."""
+    if isinstance(dtype, Scalar) and dtype.kind == "f":
+        info = ml_dtypes.finfo(dtype.numpy)
+        return float(info.eps), float(info.smallest_subnormal)
+    if isinstance(dtype, Affine) and dtype.scale.size == 1:
+        return 0, dtype.scale.item()
+    return 0, 1 if isinstance(dtype, Scalar) else math.nan
 
 
-def _chunk(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Both in float64, and their distance. NaN and infinities count only where they differ."""
-    g, w = got.astype(np.float64), want.astype(np.float64)
-    distance = np.abs(g - w)
-    if got.dtype == want.dtype and got.dtype.kind in "iu" and got.itemsize == 8:
-        exact = np.maximum(got, want) - np.minimum(got, want)  # float64 loses their low bits
-        distance = exact.view(np.uint64).astype(np.float64)
-    elif not np.isfinite(distance.max()):
-        odd, same = ~np.isfinite(distance), (g == w) | (np.isnan(g) & np.isnan(w))
-        distance[odd] = np.where(same[odd], 0, np.inf)
-        g[~np.isfinite(g)] = w[~np.isfinite(w)] = 0
-    return g, w, distance
+def _flat(tensor: Tensor) -> Tensor:
+    """The values on the host, row by row from the start of their buffer."""
+    if tensor.dtype.block_size > 1 and isinstance(tensor.dtype, Scalar):
+        tensor = tensor.astype("float32")
+    array = tensor.numpy()
+    return borrow(array) if array.flags.c_contiguous else copied(borrow(array), "cpu")
 
 
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.einsum("i,i", a, b))  # BLAS would leave threads spinning beside a timing
+@plans.cached
+def _plan(got: DType, want: DType, size: int) -> tuple[plans.Plan, int]:
+    work = comparing(storage(got), storage(want), size)
+    return backends.module("cpu", "encode").plan("cpu", work), work.items
 
 
 @np.errstate(all="ignore")
@@ -75,30 +71,25 @@ def compare(got: Any, want: Any) -> Comparison:
     ours, theirs = borrow(got), borrow(want)
     if ours.shape != theirs.shape:
         raise BadValue(f"cannot compare shape {ours.shape} with {theirs.shape}")
-    a, b = ours.numpy(), theirs.numpy()
-    # Squares of float64 values can overflow or vanish, so those are scaled first.
-    wide = [x for x in (a, b) if x.dtype == np.float64]
-    top = max((np.max(np.abs(x), where=np.isfinite(x), initial=0) for x in wide), default=0)
-    unit = float(top) if top > 1e100 or 0 < top < 1e-100 else 1.0
-    sums, largest, ulps, worst = np.zeros(4), 0.0, 0.0, 0
-    flat = [x.reshape(-1) for x in (a, b)]
-    for start in range(0, a.size, _CHUNK):
-        g, w, distance = _chunk(flat[0][start : start + _CHUNK], flat[1][start : start + _CHUNK])
-        if distance[at := int(distance.argmax())] > largest:
-            largest, worst = float(distance[at]), start + at
-        ulps = np.maximum(ulps, (distance / _steps(ours.dtype, w)).max())
-        if unit != 1:
-            g, w, distance = g / unit, w / unit, distance / unit
-        sums += _dot(distance, distance), _dot(w, w), _dot(g, g), _dot(g, w)
-    noise, signal, power, overlap = sums
+    sides = [_flat(each) for each in (ours, theirs)]
+    plan, segments = _plan(sides[0].dtype, sides[1].dtype, ours.size)
+    found, steps = np.empty((segments, RESULTS)), _steps(ours.dtype)
+    data = [side.buffers[0] for side in sides]
+    plan.run((found, np.array([1.0, *steps]), *data))
+    largest, ulps, top = found[:, 4:7].max(axis=0, initial=0).tolist()
+    unit = max(top, 1e-300) if top > 1e100 or 0 < top < 1e-100 else 1.0
+    if unit != 1:  # the squares overflowed or vanished
+        plan.run((found, np.array([1 / unit, *steps]), *data))
+    noise, signal, power, overlap = found[:, :4].sum(axis=0)
     relative = float(np.sqrt(noise / signal)) if noise else 0.0
     cosine = overlap / np.sqrt(signal) / np.sqrt(power) if signal and power else not noise
+    worst = int(found[found[:, 4].argmax(), 7]) if largest else 0
     return Comparison(
-        rmse=math.sqrt(noise / max(a.size, 1)) * unit,
+        rmse=math.sqrt(noise / max(ours.size, 1)) * unit,
         relative_rmse=relative,
         max_abs=largest,
         snr_db=float(-20 * np.log10(relative)),
-        cosine=float(np.clip(cosine, -1, 1)) if math.isfinite(largest) else math.nan,
-        max_ulp=float(ulps),
-        worst=tuple(map(int, np.unravel_index(worst, a.shape))) if a.size else None,
+        cosine=min(max(float(cosine), -1.0), 1.0) if math.isfinite(largest) else math.nan,
+        max_ulp=math.nan if math.isnan(steps[1]) else ulps,
+        worst=tuple(map(int, np.unravel_index(worst, ours.shape))) if ours.size else None,
     )

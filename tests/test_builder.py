@@ -93,7 +93,8 @@ def run(device, write, lanes):
     scalars = {"size": len(x), "factor": 2.5}
     if device == "reference":
         k = EagerBuilder(range(SIZE), arrays | scalars)
-        write(k, k.item, 1)
+        with np.errstate(all="ignore"):
+            write(k, k.item, 1)
     elif device == "cpu":
         job = runtime.Job(runtime.kernel(in_a_loop, write, lanes), list(arrays), scalars)
         job.run(tuple(arrays.values()))

@@ -85,7 +85,12 @@ def _wide(function: Reference) -> Reference:
     return lambda *arrays: function(*(array.astype(F64) for array in arrays))
 
 
-_erf, _erfc = (np.vectorize(function, [F64]) for function in (host_math.erf, host_math.erfc))
+def _each(function: Callable[[float], float]) -> Reference:
+    """Three times as fast as `np.vectorize`."""
+    return lambda x: np.fromiter(map(function, x.ravel().data), F64, x.size).reshape(x.shape)
+
+
+_erf, _erfc = _each(host_math.erf), _each(host_math.erfc)
 
 
 def _logistic(x: np.ndarray) -> np.ndarray:

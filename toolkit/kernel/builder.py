@@ -141,7 +141,7 @@ class Builder(ABC):
         if type.kind in "iu" and isinstance(value, int):
             value = np.uint64(value % 2**64)  # so that masks wrap to either signedness
         values = np.asarray(value).astype(type)
-        return self.literal(values if values.ndim else np.full(lanes, values))
+        return self.literal(values if values.ndim else values.repeat(lanes))
 
     def iota(self, lanes: int, type: Type = I32) -> Value:
         return self.constant(np.arange(lanes), type)
@@ -160,8 +160,12 @@ class Builder(ABC):
 
     def unify(self, *operands: Any) -> list[Value]:
         """The operands, with one type and one number of lanes."""
-        type = next((x.type for x in operands if isinstance(x, Value)), self.index)
-        lanes = max(x.lanes if isinstance(x, Value) else np.size(x) for x in operands)
+        type, lanes = self.index, 1
+        for x in reversed(operands):
+            if isinstance(x, Value):
+                type, lanes = x.type, max(lanes, x.lanes)
+            elif not isinstance(x, int | float):
+                lanes = max(lanes, np.size(x))
         return [
             self.typed(x, type).spread(lanes)
             if isinstance(x, Value)

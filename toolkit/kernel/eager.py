@@ -8,8 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +21,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    return (a.astype("f8") * b + c).astype(a.dtype)
+    return (np.multiply(a, b, dtype="f8") + c).astype(a.dtype)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -34,12 +33,20 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "neg": np.negative, "fabs": np.fabs, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil,
     "trunc": np.trunc, "rint": np.rint, "fma": _multiply_add, "mad": _multiply_add,
 }  # fmt: skip
+_START = np.zeros(1, I64)
+
+
+class _Address(NamedTuple):
+    """Private memory has a row for each element, so that a load for all work-items is a copy."""
+
+    memory: np.ndarray  # bytes; or if it is private, elements by work-items
+    offsets: np.ndarray  # in bytes: one for all work-items, or one for each
 
 
 class EagerBuilder(Builder):
     """`arguments` holds the scalars and the contiguous buffers. Loop bounds must be uniform.
 
-    A pointer is a pair: an array of bytes, and each work-item's offset into it.
+    The caller silences numpy's floating-point warnings.
     """
 
     index = I64
@@ -51,12 +58,10 @@ class EagerBuilder(Builder):
         self._active: np.ndarray | None = None
 
     def _wrap(self, array: Any) -> Value:
-        array = np.atleast_1d(array)
         return Value(self, array, array.dtype)
 
     def _apply(self, function: Callable[..., Any], *args: Value) -> Value:
-        with np.errstate(all="ignore"):
-            return self._wrap(function(*(arg.ref for arg in args)))
+        return self._wrap(function(*[arg.ref for arg in args]))
 
     def parameter(self, name: str, type: Type | None = None) -> Value:
         return self.constant(self._arguments[name], I64 if type is None else type)
@@ -65,11 +70,10 @@ class EagerBuilder(Builder):
         return self.table(self._arguments[name]).view(type)
 
     def array(self, type: Type, size: int) -> Pointer:
-        items, stride = len(self.item.ref), size * type.itemsize
-        return Pointer(self, (np.zeros(items * stride, U8), np.arange(items) * stride), type)
+        return Pointer(self, _Address(np.empty((size, len(self.item.ref)), type), _START), type)
 
     def table(self, values: np.ndarray) -> Pointer:
-        return Pointer(self, (values.reshape(-1).view(U8), np.zeros(1, I64)), values.dtype)
+        return Pointer(self, _Address(values.reshape(-1).view(U8), _START), values.dtype)
 
     def variable(self, first: Value) -> Variable:
         held = [first]
@@ -114,29 +118,44 @@ class EagerBuilder(Builder):
         (memory, offsets), steps = pointer.ref, index.ref
         if offsets.ndim > steps.ndim and (steps == steps[0]).all():
             steps = steps[:1]  # so that a column of blocks reads each scale once
-        return replace(pointer, ref=(memory, offsets + steps * pointer.type.itemsize))
+        return Pointer(
+            self, _Address(memory, offsets + steps * pointer.type.itemsize), pointer.type
+        )
 
     def _select(self, pointer: Pointer, count: Value | None) -> tuple[np.ndarray, Any, Any]:
-        """An element at every byte offset, the items' offsets, and which items may go there."""
-        memory, offsets = pointer.ref
-        size = max(len(memory) - pointer.type.itemsize + 1, 0)
-        active = self._active
+        """An array of elements, the work-items' index into it, and which of them may go there."""
+        (memory, offsets), type, active = pointer.ref, pointer.type, self._active
         if count is not None:
             active = count.ref > 0 if active is None else active & (count.ref > 0)
-        return np.ndarray(size, pointer.type, memory, strides=(1,)), offsets, active
+        if memory.ndim == 2:
+            row, byte = divmod(offsets.item(), memory.itemsize)
+            return (
+                memory[row].view(type)[byte // type.itemsize :: memory.itemsize // type.itemsize],
+                ...,
+                active,
+            )
+        size = max(len(memory) - type.itemsize + 1, 0)
+        return np.ndarray(size, type, memory, strides=(1,)), offsets, active
 
     def load(self, pointer: Pointer, lanes: int, count: Value | None) -> Value:
-        elements, offsets, active = self._select(pointer, count)
-        if active is None:
-            return self._wrap(elements[offsets])
-        return self._wrap(np.where(active, elements[offsets * active], pointer.type.type(0)))
+        elements, index, active = self._select(pointer, count)
+        if index is ...:
+            found = elements.copy()
+        else:
+            found = elements[index if active is None else index * active]
+        return self._wrap(found if active is None else np.where(active, found, found.dtype.type(0)))
 
     def store(self, pointer: Pointer, value: Value, count: Value | None) -> None:
-        elements, offsets, active = self._select(pointer, count)
-        offsets, values, on = np.broadcast_arrays(
-            offsets, value.ref, True if active is None else active
-        )
-        elements[offsets[on]] = values[on]
+        elements, index, active = self._select(pointer, count)
+        if index is ...:
+            np.copyto(elements, value.ref, where=True if active is None else active)
+        elif active is None and index.size >= value.ref.size:
+            elements[index] = value.ref
+        else:
+            index, values, on = np.broadcast_arrays(
+                index, value.ref, True if active is None else active
+            )
+            elements[index[on]] = values[on]
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from ..conversion import Cast, has_nan
 from ..elementwise import Work
 from ..host import needs_room
 from . import storage
+
+_PIECE = 1 << 14
 
 
 def _round_away(x: np.ndarray) -> np.ndarray:
@@ -54,57 +56,76 @@ def to_scalar(x: np.ndarray, scalar: Scalar, cast: Cast) -> np.ndarray:
     if scalar.kind == "b":
         return x != 0
     if scalar.kind == "f":
-        x = _rounded_to_odd(x) if scalar.minifloat else x.astype(scalar.numpy)
+        x = _rounded_to_odd(x) if scalar.minifloat else x.astype(scalar.numpy, copy=False)
         x = x if has_nan(scalar) else np.where(np.isnan(x), 0, x)
-        return (np.clip(x, scalar.min, scalar.max) if cast.saturate else x).astype(scalar.numpy)
-    if x.dtype.kind in "fb":
-        x = _ROUNDINGS[cast.rounding or "trunc"](x.astype(F64))
-    result = np.where(x == x, x, 0).astype(scalar.numpy)
+        x = np.clip(x, scalar.min, scalar.max) if cast.saturate else x
+        return x.astype(scalar.numpy, copy=False)
+    if x.dtype.kind == "f":
+        x = _ROUNDINGS[cast.rounding or "trunc"](x)
+    result = x.astype(scalar.numpy, copy=cast.saturate)
     if cast.saturate:
-        result[x >= scalar.max], result[x < scalar.min] = scalar.max, scalar.min
+        x = x.astype(F64) if x.dtype.kind in "fb" else x
+        result[x >= scalar.max], result[x < scalar.min], result[x != x] = scalar.max, scalar.min, 0
     spare = 8 * result.itemsize - scalar.bits
-    return result << spare >> spare
+    return result << spare >> spare if spare else result
 
 
 def to_affine(x: np.ndarray, dtype: Affine, scale: Any, zero_point: Any, cast: Cast) -> np.ndarray:
     """The codes."""
-    steps = _ROUNDINGS[cast.rounding or dtype.rounding](x.astype(F32) / scale).astype(F64)
-    codes = np.clip(np.nan_to_num(steps) + zero_point, dtype.storage.min, dtype.storage.max)
-    return codes.astype(dtype.storage.code)
+    steps = _ROUNDINGS[cast.rounding or dtype.rounding](x.astype(F32, copy=False) / scale)
+    steps[np.isnan(steps)] = 0
+    codes = np.add(steps, zero_point, dtype=F64 if dtype.storage.bits == 32 else F32)
+    return codes.clip(dtype.storage.min, dtype.storage.max, out=codes).astype(dtype.storage.code)
+
+
+def _pieces(target: np.ndarray, *arrays: np.ndarray) -> Iterator[Any]:
+    """Matching parts of all, so short that temporaries stay in the cache."""
+    modes: Any = [["writeonly"]] + [["readonly"]] * len(arrays)
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    with np.nditer([target, *arrays], flags, modes, buffersize=_PIECE) as parts:
+        yield from parts
 
 
 class _Plan(plans.Plan):
     def __init__(self, work: Work) -> None:
         self.work, self.config, self.space = work, {}, {}
 
+    def _inputs(self, buffers: Iterator[Any]) -> Iterator[np.ndarray]:
+        """Each input's values, which are decoded once where they are broadcast."""
+        for i, place in enumerate(self.work.inputs):
+            if place is None or i in self.work.formula.tables:
+                yield next(buffers) if place is None else next(buffers).view(I32)
+                continue
+            own = [next(buffers) for _ in access.buffers("", place.dtype)]
+            once = place.with_axes(
+                a if a.stride or a.scale_stride else a._replace(size=min(a.size, 1))
+                for a in place.axes
+            )
+            yield storage.values(once, own)
+
     @needs_room
     @np.errstate(all="ignore")
     def run(self, buffers: tuple[Any, ...]) -> None:
-        work, remaining, arrays = self.work, iter(buffers), []
-        for i, place in enumerate(work.inputs):
-            if place is None or i in work.formula.tables:
-                own = next(remaining)
-                arrays.append(own if place is None else own.view(I32))
-            else:
-                count = len(access.buffers("", place.dtype))
-                once = place.with_axes(
-                    a if a.stride or a.scale_stride else a._replace(size=min(a.size, 1))
-                    for a in place.axes
-                )
-                values = storage.values(once, list(itertools.islice(remaining, count)))
-                arrays.append(values if work.copies else values.astype(place.dtype.compute))
-        x = np.atleast_1d(work.formula.evaluate(*arrays, types=work.types))
-        out, scalar = work.output, access.storage(work.output.dtype)
+        work, remaining, out = self.work, iter(buffers), self.work.output
+        inputs, scalar = list(self._inputs(remaining)), access.storage(out.dtype)
         target = storage.view(out, next(remaining), scalar.code)
         if work.copies:
-            target[...] = x.view(scalar.code)
-        elif isinstance(out.dtype, Affine):
-            scales = [storage.per_element(out, next(remaining), type) for type in (F32, I32)]
-            target[...] = to_affine(x, out.dtype, scales[0], scales[1], work.cast)
-        else:
-            target[...] = to_scalar(x, scalar, work.cast).view(scalar.code)
-        if work.checked and target.size and missing(x, out.dtype, work.cast).any():
-            next(remaining).view(I32)[0] = 1
+            target[...] = inputs[0].view(scalar.code)
+            return
+        types = (F32, I32) if isinstance(out.dtype, Affine) else ()
+        scales = [storage.per_element(out, next(remaining), type) for type in types]
+        tables = {i: inputs[i] for i in work.formula.tables}
+        walked = [np.zeros(()) if i in tables else each for i, each in enumerate(inputs)]
+        for codes, *parts in _pieces(target, *walked, *scales):
+            arrays = (tables.get(i, part) for i, part in enumerate(parts[: len(inputs)]))
+            x = work.formula.evaluate(*arrays, types=work.types)
+            x = x.astype(work.types.result.compute, copy=False)
+            if work.checked and missing(x, out.dtype, work.cast).any():
+                buffers[-1].view(I32)[0] = 1
+            if isinstance(out.dtype, Affine):
+                codes[...] = to_affine(x, out.dtype, parts[-2], parts[-1], work.cast)
+            else:
+                codes[...] = to_scalar(x, scalar, work.cast).view(scalar.code)
 
     def source(self) -> str:
         return f"# numpy evaluates {self.work.formula!r}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import numpy as np
+
 from ... import plans
 from ...kernel.eager import EagerBuilder
 from ..encode import Work
@@ -20,6 +22,7 @@ class _Interpreted(plans.Plan):
     def __init__(self, work: Work) -> None:
         self.work, self.config, self.space = work, {}, {}
 
+    @np.errstate(all="ignore")
     def run(self, buffers: tuple[Any, ...]) -> None:
         work = self.work
         arguments = work.scalars | dict(zip(work.buffers, buffers, strict=True))

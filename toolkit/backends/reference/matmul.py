@@ -15,7 +15,9 @@ from ...kernel import F32, F64, I32, I64
 from ...layout import Layout, layout
 from ..access import buffers as buffer_names
 from ..access import storage
+from ..conversion import Cast
 from ..product import Product, Window
+from .elementwise import to_affine
 from .storage import codes, per_element, values, view
 
 _VALUES_AT_ONCE = 1 << 20
@@ -142,9 +144,7 @@ class _Plan(plans.Plan):
             if not epilogue.activation:
                 return result
             result = activate((result - zero).astype(F32) * scale)
-        steps = (result / scale).astype(F64)
-        away = np.trunc(steps + np.copysign(0.5, steps))
-        return np.clip((np.rint(steps) if out.rounding == "even" else away) + zero, low, high)
+        return to_affine(result, out, scale, zero, Cast())
 
 
 def plan(product: Product, config: plans.Config) -> plans.Plan:

@@ -220,8 +220,10 @@ def test_a_home_that_cannot_be_written(run, tmp_path):
         assert work(0) and (ones @ tk.quantize(ones, "q4_0").T).numpy().max() == 32
         for device in tk.devices():
             assert (tk.asarray(ones, device=device) * 3).numpy().min() == 3
+            print(device)
     """
-    run(code, **dict.fromkeys(names, str(tmp_path / "file/home")))
+    found = run(code, **dict.fromkeys(names, str(tmp_path / "file/home")))
+    assert found == run("print(*tk.devices(), sep='\\n')")
 
 
 def test_heavy_packages_load_only_on_use(run):

@@ -16,9 +16,9 @@ SHAPES = [
 
 def pocl():
     """PoCL's device, and its place among all. Started by us, it pins the peer's threads too."""
-    from toolkit.backends.opencl import runtime
+    from toolkit.backends.opencl import drivers
 
-    for index, device in enumerate(runtime.hardware()):
+    for index, device in enumerate(drivers.hardware()):
         if device.platform.name == "Portable Computing Language":
             return device, index
     raise RuntimeError("PoCL is not installed")

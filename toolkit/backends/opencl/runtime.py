@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -21,18 +20,13 @@ from ...kernel import I32, I64, Type, Value
 from ...kernel.opencl import OpenCLBuilder
 from ...kernel.pocl import PoclBuilder
 from ...layout import Layout
+from .drivers import hardware, rank
 
-_NO_DRIVER = (
-    "no OpenCL device was found. Install your GPU's driver, or PoCL to run OpenCL on the CPU: "
-    "`conda install -c conda-forge pocl-cpu`, `apt install pocl-opencl-icd`, or "
-    "`pip install 'pyopencl[pocl]'`"
-)
 _SHORT_REACH = 1 << 27  # elements whose bytes, and whose bits if they are packed, int32 can count
 POOL_BITS = 6  # the pool rounds a size up to so many significant bits
-_POCL_THREAD_COUNTS = "POCL_CPU_MAX_CU_COUNT", "POCL_MAX_PTHREAD_COUNT", "POCL_MAX_COMPUTE_UNITS"
 
 Timeline: TypeAlias = list[tuple[str, cl.Event]]
-_timelines: list[tuple[int, Timeline]] = []
+_timelines: ContextVar[tuple[Timeline, ...]] = ContextVar("timelines", default=())
 
 
 @contextmanager
@@ -41,18 +35,17 @@ def timeline() -> Iterator[Timeline]:
 
     Once an event is complete, `event.profile.end - event.profile.start` is its time in ns.
     """
-    entry: tuple[int, Timeline] = (threading.get_ident(), [])
-    _timelines.append(entry)
+    events: Timeline = []
+    before = _timelines.set((*_timelines.get(), events))
     try:
-        yield entry[1]
+        yield events
     finally:
-        _timelines[:] = [other for other in _timelines if other is not entry]
+        _timelines.reset(before)
 
 
 def record(label: str, event: cl.Event) -> None:
-    for thread, events in _timelines:
-        if thread == threading.get_ident():
-            events.append((label, event))
+    for events in _timelines.get():
+        events.append((label, event))
 
 
 @contextmanager
@@ -68,47 +61,8 @@ def failure(device: str, doing: str, error: cl.Error) -> DeviceError:
     return DeviceError(f"{device} could not {doing}; the 'cpu' device needs no driver. {error}")
 
 
-def _may_pin() -> bool:
-    """PoCL pins its n-th thread to core n, and aborts if that core is not ours."""
-    cores = os.cpu_count() or 1
-    counts = {os.environ.get(name, str(cores)) for name in _POCL_THREAD_COUNTS}
-    ours = os.sched_getaffinity(0) if sys.platform == "linux" else None
-    return "POCL_AFFINITY" not in os.environ and counts == {str(cores)} and ours == {*range(cores)}
-
-
-@functools.cache
-def _found() -> tuple[int, list[cl.Device]]:
-    found: list[cl.Device] = []
-    # Left alone, Linux often wakes all of PoCL's threads on one core, and keeps them there.
-    if pinning := _may_pin():
-        os.putenv("POCL_AFFINITY", "1")
-    with suppress(cl.Error):  # there are no platforms
-        for platform in cl.get_platforms():
-            with suppress(cl.Error):  # one broken driver must not hide the others
-                found += platform.get_devices()
-    if pinning:
-        os.unsetenv("POCL_AFFINITY")
-    return os.getpid(), found
-
-
-def hardware() -> list[cl.Device]:
-    process, found = _found()
-    if not found:
-        raise DeviceError(_NO_DRIVER)
-    if process != os.getpid():
-        raise DeviceError("OpenCL drivers hang after a fork: start workers with the 'spawn' method")
-    return found
-
-
 def names() -> list[str]:
     return [f"opencl:{i}" for i in range(len(hardware()))]
-
-
-def rank(info: cl.Device) -> tuple[bool, bool, bool, int]:
-    """Vendors count compute units differently, so a GPU with its own memory comes first."""
-    usable = info.available and info.compiler_available and info.version >= "OpenCL 1.2"
-    gpu = bool(info.type & cl.device_type.GPU)
-    return bool(usable), gpu, not info.host_unified_memory, info.max_compute_units
 
 
 @functools.cache

@@ -2,14 +2,18 @@
 
 import copy
 import functools
+import os
 
 import numpy as np
 import pyopencl as cl
+import pytest
 
-from toolkit.backends.opencl import runtime
+from toolkit import backends, plans
+from toolkit.backends.opencl import memory, runtime
 from toolkit.backends.opencl.memory import image as _image
 from toolkit.kernel.opencl import OpenCLBuilder
 
+SAMPLES = int(os.environ.get("OPENCL_SAMPLES", 1))
 ZONE = 4096
 
 
@@ -47,3 +51,21 @@ class Guards:
             if (found[:ZONE] != 255).any() or (found[-ZONE:] != 255).any():
                 return False
         return True
+
+
+@pytest.fixture(autouse=True)
+def on(opencl, monkeypatch):
+    """The device, with guard zones around every buffer."""
+    guards = Guards()
+    monkeypatch.setattr(memory, "allocate", guards.allocate)
+    monkeypatch.setattr(memory, "image", guards.image)
+    plans.forget()
+    yield runtime.device(backends.resolve(opencl))
+    plans.forget()
+    assert guards.are_intact()
+
+
+@pytest.fixture
+def gpu(on, monkeypatch):
+    """Kernels and defaults as a GPU gets them, whatever the device is."""
+    monkeypatch.setitem(runtime._devices, on.name, as_gpu(on))

@@ -1,45 +1,26 @@
 """Every strategy for products on OpenCL. With a GPU, OPENCL_SAMPLES=20 tries more configs."""
+# ruff: noqa: F811
 
-import os
 import zlib
 
 import numpy as np
-import opencl_doubles
 import pytest
+from opencl_doubles import SAMPLES, gpu, on  # noqa: F401
 from products import BOUNDS, error, operand, wide
 from test_convolution import by_definition
 
 import toolkit as tk
-from toolkit import backends, plans
-from toolkit.backends.opencl import memory, runtime, sides
+from toolkit import plans
+from toolkit.backends.opencl import runtime, sides
 from toolkit.dtypes import Block
 from toolkit.errors import BadConfig
 
-SAMPLES = int(os.environ.get("OPENCL_SAMPLES", 1))
 PORTABLE = ["native", "reshaped_rhs_only", "reshaped", "local", "vector"]
 
 
 @pytest.fixture
 def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
-
-
-@pytest.fixture(autouse=True)
-def on(opencl, monkeypatch):
-    """The device, with guard zones around every buffer."""
-    guards = opencl_doubles.Guards()
-    monkeypatch.setattr(memory, "allocate", guards.allocate)
-    monkeypatch.setattr(memory, "image", guards.image)
-    plans.forget()
-    yield runtime.device(backends.resolve(opencl))
-    plans.forget()
-    assert guards.are_intact()
-
-
-@pytest.fixture
-def gpu(on, monkeypatch):
-    """Kernels and defaults as a GPU gets them, whatever the device is."""
-    monkeypatch.setitem(runtime._devices, on.name, opencl_doubles.as_gpu(on))
 
 
 def side(rng, dtype, shape, along_k=True):

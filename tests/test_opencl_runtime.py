@@ -152,3 +152,10 @@ def test_changing_shapes_compile_nothing_and_hold_little(on, monkeypatch):
         return runtime.kernel.cache_info().misses
 
     assert calls(range(200)) == calls(range(200, 600))
+
+
+def test_a_column_is_read_without_its_matrix(on, monkeypatch):
+    values, sizes, download = np.arange(2**19, dtype="i4").reshape(-1, 512), [], memory.download
+    monkeypatch.setattr(memory, "download", lambda *a: sizes.append(a[3] - a[2]) or download(*a))
+    same(tk.asarray(values, device="opencl")[::-1, 5].numpy(), values[::-1, 5])
+    assert sizes == [4 * len(values)]

@@ -16,6 +16,7 @@ from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT32, FLOAT64
 from ..errors import BadIndex, BadValue
 from ..kernel.math import ROUNDINGS
+from ..layout import Layout
 from ..tensor import Tensor
 from . import views
 from .apply import Config, apply
@@ -23,11 +24,17 @@ from .calls import PLAIN, prepare
 from .storage import borrow, copied, on_host, to
 
 
+def _is_sparse(place: Layout) -> bool:
+    """Whether a device had better gather these values than send all that lies between them."""
+    start, stop, _ = place.reach
+    return stop - start > 2 * place.nbytes + (1 << 20)
+
+
 def numpy(tensor: Tensor) -> np.ndarray:
     """The values: float32 for quantized types, and a read-only view where nothing is decoded."""
     dtype, place = tensor.dtype, tensor.layout
     plain = type(dtype) is Scalar
-    if plain and dtype.block_size == 1:
+    if plain and dtype.block_size == 1 and (place.device in HOST or not _is_sparse(place)):
         place, raw = on_host(tensor)
         return host.view(place, raw, dtype.numpy)
     call = prepare(IDENTITY, (place,), dtype if plain else FLOAT32)

@@ -24,6 +24,14 @@ def as_gpu(on):
     return gpu
 
 
+@functools.cache
+def as_standard(on):
+    """As another CPU driver would be."""
+    other = copy.copy(on)
+    other.builder = OpenCLBuilder
+    return other
+
+
 class Guards:
     """Allocates buffers full of NaN, between zones of it."""
 

@@ -5,22 +5,22 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from opencl_doubles import SAMPLES, gpu, on  # noqa: F401
+from opencl_doubles import SAMPLES, as_gpu, as_standard, on  # noqa: F401
 from products import BOUNDS, error, wide
 from test_elementwise_layouts import random_case, random_view
 
 import toolkit as tk
 from toolkit import plans
+from toolkit.backends.opencl import runtime
 from toolkit.errors import BadConfig
 
 SIZES = [1, 2, 3, 5, 8, 17, 32, 33, 64, 96]
 
 
-@pytest.fixture(params=["itself", "gpu"])
-def draws(request):
-    if request.param == "gpu":
-        request.getfixturevalue("gpu")
-    return lambda seed: np.random.default_rng([seed, request.param == "gpu"])
+@pytest.fixture(autouse=True)
+def _each_kind_of_device(seed, on, monkeypatch):
+    kinds = as_gpu(on), on, as_standard(on)
+    monkeypatch.setitem(runtime._devices, on.name, kinds[seed % 3])
 
 
 def agrees(function, operands, want, rng, **options):
@@ -42,14 +42,14 @@ def agrees(function, operands, want, rng, **options):
             call({name: values[rng.integers(len(values))] for name, values in space.items()})
 
 
-@pytest.mark.parametrize("seed", range(6 * SAMPLES))
-def test_elementwise(seed, gpu):
+@pytest.mark.parametrize("seed", range(9 * SAMPLES))
+def test_elementwise(seed):
     random_case([seed, 2], "opencl")
 
 
-@pytest.mark.parametrize("seed", range(3 * SAMPLES))
-def test_products(seed, draws):
-    rng = draws(seed)
+@pytest.mark.parametrize("seed", range(6 * SAMPLES))
+def test_products(seed):
+    rng = np.random.default_rng(seed)
     m, n, k = map(int, rng.choice(SIZES, 3))
     batches = [[(), ()], [(), ()], [(3,), ()], [(2, 1), (3,)]][rng.integers(4)]
     a, x = random_view(rng, (*batches[0], m, k), "opencl")
@@ -63,9 +63,9 @@ def test_products(seed, draws):
     )
 
 
-@pytest.mark.parametrize("seed", range(3 * SAMPLES))
-def test_convolutions(seed, draws):
-    rng = draws(seed)
+@pytest.mark.parametrize("seed", range(8 * SAMPLES))
+def test_convolutions(seed):
+    rng = np.random.default_rng(seed)
     channels, filters = map(int, rng.choice(SIZES, 2))
     taps, stride = (tuple(map(int, rng.integers(1, 4, 2))) for _ in range(2))
     options = {"padding": rng.integers(0, 3, (2, 2)), "dilation": rng.integers(1, 3, 2)}
@@ -73,7 +73,7 @@ def test_convolutions(seed, draws):
         (tk.conv2d, (filters, *taps, channels), options),
         (tk.depthwise_conv2d, (*taps, channels, int(rng.choice([1, 1, 2]))), options),
         (tk.transpose_conv2d, (filters, *taps, channels), {}),
-    ][seed % 3]
+    ][seed // 3 % 3]
     image = int(rng.integers(1, 3)), *map(int, rng.integers(5, 12, 2)), channels
     (x, values), (w, weights) = (random_view(rng, each, "opencl") for each in (image, shape))
     plain = (tk.asarray(each, "float64", device="reference") for each in (values, weights))

@@ -142,7 +142,7 @@ class PoclBuilder(OpenCLBuilder):
             target[lane] = source[lane]
 
     def load(self, pointer: Pointer, lanes: int, count: Value | None) -> Value:
-        if count is None or lanes < _REGISTER:
+        if count is None or not _REGISTER <= lanes <= _WIDEST_IN_LIBRARY:
             return super().load(pointer, lanes, count)
         result = self.variable(self.constant(0, pointer.type, lanes))
         room = self._scratch.view(pointer.type)
@@ -155,7 +155,7 @@ class PoclBuilder(OpenCLBuilder):
         return result.value
 
     def store(self, pointer: Pointer, value: Value, count: Value | None) -> None:
-        if count is None or value.lanes < _REGISTER:
+        if count is None or not _REGISTER <= value.lanes <= _WIDEST_IN_LIBRARY:
             return super().store(pointer, value, count)
         room = self._scratch.view(value.type)
         room[0] = value
@@ -163,4 +163,4 @@ class PoclBuilder(OpenCLBuilder):
 
     @functools.cached_property
     def _scratch(self) -> Pointer:
-        return self.array(U8, 8 * self.most_lanes)
+        return self.array(U8, 8 * _WIDEST_IN_LIBRARY)

@@ -64,17 +64,17 @@ def _converted(place: Layout, data: np.ndarray, scalar: DType) -> np.ndarray:
 
 
 def _copied(dtype: DType, place: Layout, array: np.ndarray) -> Tensor:
-    large = (
-        array.nbytes >= _WORTH_THREADS
-        if array.flags.c_contiguous
-        else array.size >= _WORTH_A_KERNEL
-    )
-    if large and place.device == "cpu":
-        source = borrow(array.view(f"u{array.itemsize}"))
-        data = _converted(source.layout, source.buffers[0], source.dtype)
+    device = place.device
+    if array.flags.c_contiguous:
+        by_kernel = array.nbytes >= _WORTH_THREADS and device == "cpu"
     else:
-        data = backends.module(place.device, "memory").upload(place.device, array)
-    return Tensor(dtype, place, (data, *scale_buffers(dtype, place.device)), {})
+        by_kernel = array.size >= _WORTH_A_KERNEL and device != "reference"
+    if by_kernel:
+        source = borrow(array.view(f"u{array.itemsize}"))
+        array = _converted(source.layout, source.buffers[0], source.dtype)
+    if not (by_kernel and device == "cpu"):
+        array = backends.module(device, "memory").upload(device, array)
+    return Tensor(dtype, place, (array, *scale_buffers(dtype, device)), {})
 
 
 def _numbers(value: Any) -> np.ndarray:

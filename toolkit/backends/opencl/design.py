@@ -22,6 +22,7 @@ from .tile import F16, Arithmetic, Design
 _LONGEST_SUM, _FLOAT_CHUNK = 8192, 2048
 _STAGED_ROWS = 32
 _MOST_PRODUCTS = 4096  # vector steps unrolled in a loop; compilers take minutes over more
+_SPARE_LOCAL_BYTES = 256  # for alignment, and for the driver's own use
 _MOST_PRIVATE_BYTES = 1 << 19  # of a work-group; PoCL overflows its stack without a word
 
 
@@ -158,12 +159,14 @@ def _check(design: Design, on: Device, strategy: str, group: tuple[int, int]) ->
         products, private = max(products, 8 * moved), private + moved * itemsize
     elif design.cpu and design.b.along_k:
         private *= lanes
+    elif design.cpu:
+        private += design.m0 * design.k0 * itemsize
     if strategy == "vector" and (parts := group[0 if design.b.along_k else 1]) > 1:
         local = team // parts * (parts | 1) * sums * itemsize
     sides = (design.product.a, design.a), (design.product.b, design.b)
     decodes = any(isinstance(x.dtype, Block) and (at.raw or not at.blocking) for x, at in sides)
     local += LOCAL_TABLE_BYTES * (decodes and on.has_local_memory)
-    if local > on.info.local_mem_size:
+    if local + _SPARE_LOCAL_BYTES > on.info.local_mem_size:
         raise BadConfig(
             f"this config needs {local:,} bytes of local memory, and {on.info.name} has "
             f"{on.info.local_mem_size:,}; lower the tile or the work-group's size"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -117,15 +118,24 @@ class Device:
 
 
 _devices: dict[str, Device] = {}
+_inherited: list[Device] = []  # after a fork, even releasing the parent's queue could hang
 _building = threading.Lock()  # for contexts and programs
 
 
 def device(name: str) -> Device:
-    hardware()  # refuses after a fork, when even releasing the parent's queue could hang
     if name not in _devices:
+        hardware()  # refuses after a fork
         with _building:
             _devices[name] = _devices.get(name) or Device(name)
     return _devices[name]
+
+
+def _disown() -> None:
+    _inherited.extend(_devices.values())
+    _devices.clear()
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 def index_type(places: Iterable[Layout], *counts: int) -> Type:

@@ -10,7 +10,7 @@ import pyopencl as cl
 from ...dtypes.scalar import FLOAT16
 from ...errors import BadConfig
 from .. import access
-from ..product import Product, keep
+from ..product import Product, keep, shares_batches
 from . import memory, runtime
 from .matrices import Reading, is_decoded
 from .reshape import Reshaper, as_words
@@ -46,7 +46,7 @@ class Side:
         self.reshaper = Reshaper(place, shape, reading.held, reading.blocking, sums, window)
 
         outer = () if window else place.axes[:-2]
-        self.shared = all(axis.stride == axis.scale_stride == 0 for axis in outer)
+        self.shared = shares_batches(product.layouts[name])
         self.batches = 1 if self.shared else batches
         budget = SLAB_BYTES["cpu" if self.reshaper.on.is_cpu else "gpu"]
         tall = math.lcm(reading.blocking.rows * reading.blocking.together, tile_rows)
@@ -93,5 +93,5 @@ class Side:
             argument = memory.image(device, data, kind, pixels)
         copy = Copy(argument, data, nbytes)
         if packed is not None:
-            keep(packed, self.key, copy, _MOST_GROWTH * own[0].size)
+            keep(packed, self.key, copy, own[0].size, _MOST_GROWTH)
         return copy

@@ -1,5 +1,8 @@
 """Two tuners search one kernel's space, until they measure a config within 5% of the best."""
 
+import functools
+import importlib
+import inspect
 import itertools
 import json
 import os
@@ -14,8 +17,10 @@ import numpy as np
 
 from benchmarks.board import normal
 from benchmarks.install import KERNEL_TUNER, PEERS
+from benchmarks.rows.startup import BYTECODE
 
 LONGEST = 60  # seconds; a search that has not arrived by then counts as this
+STARTLESS = ["hybrid_vndx", "adaptive_tabu_greywolf"]  # strategies that refuse a first point
 SIZE = 384
 SOURCE = """
 #define JOIN(a, b) a##b
@@ -45,7 +50,7 @@ SPACE = {
     "WIDTH": [4, 8, 16],
     "UNROLL": [1, 4],
     "block_size_x": [1, 4],
-    "block_size_y": [4, 16],
+    "block_size_y": [1, 4, 16],
 }
 CONFIGS = [dict(zip(SPACE, values, strict=True)) for values in itertools.product(*SPACE.values())]
 
@@ -66,6 +71,10 @@ def product(a, b, c, n):
 
 def name(config):
     return " ".join(str(config[parameter]) for parameter in SPACE)
+
+
+def start_of(seed):
+    return random.Random(seed).choice(CONFIGS)
 
 
 def our_kernel(**options):
@@ -118,14 +127,31 @@ def ours(seed, start):
     return run
 
 
+def start_bayes_opt(module, seed, start):
+    """It takes neither a start nor a seed, so the start replaces one point of its first sample."""
+    search = module.BayesianOptimization
+    draw = inspect.unwrap(search.draw_latin_hypercube_samples)
+
+    @functools.wraps(draw)
+    def from_start(self, count):
+        first = self.normalize_param_config(tuple(start.values()))
+        others = [pair for pair in draw(self, count) if pair[0] != first]
+        return [(first, self.find_param_config_index(first)), *others][:count]
+
+    search.draw_latin_hypercube_samples = from_start
+    module.LatinHypercube = functools.partial(module.LatinHypercube, rng=seed)
+
+
 def kernel_tuner(seed, start, strategy):
     sys.path.append(str(KERNEL_TUNER))
     import kernel_tuner
-    from kernel_tuner.strategies import bayes_opt  # noqa: F401 (so that its import is not timed)
 
+    module = importlib.import_module(kernel_tuner.interface._STRATEGY_IMPORTS[strategy])  # untimed
     random.seed(seed), np.random.seed(seed)
     options = {"max_fevals": len(CONFIGS)}
-    if strategy != "bayes_opt":  # which chooses its own start
+    if strategy == "bayes_opt":
+        start_bayes_opt(module, seed, start)
+    elif strategy not in STARTLESS:
         options["x0"] = list(start.values())
 
     def run(args, want, seen):
@@ -141,7 +167,7 @@ def kernel_tuner(seed, start, strategy):
 
 def search(tuner, seed, times):
     """Seconds since the start, and the best config so far as a multiple of the best of all."""
-    start, best, curve = random.Random(seed).choice(CONFIGS), min(times.values()), []
+    start, best, curve = start_of(seed), min(times.values()), []
     run = ours(seed, start) if tuner == "ours" else kernel_tuner(seed, start, tuner)
     args = arguments()
     want = product(*args)
@@ -162,12 +188,16 @@ def search(tuner, seed, times):
 
 
 def cold_search(tuner, seed, times):
-    """A search in a new process with empty caches. Its curve is added to a file."""
+    """A search in a new process with empty caches. Its curve is added to a file.
+
+    Python's bytecode is cached on both sides, as it is for an installed package.
+    """
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(BYTECODE)}
     with tempfile.TemporaryDirectory() as empty:
         caches = dict.fromkeys(["TOOLKIT_HOME", "POCL_CACHE_DIR", "XDG_CACHE_HOME"], empty)
         command = [sys.executable, "-W", "ignore", "-m", __spec__.name, tuner, str(seed)]
         printed = subprocess.check_output(
-            command, input=json.dumps(times), env=os.environ | caches, text=True
+            command, input=json.dumps(times), env=os.environ | caches | bytecode, text=True
         )
     curve = json.loads(printed.splitlines()[-1])
     with open(PEERS / "tuning-curves.jsonl", "a") as curves:

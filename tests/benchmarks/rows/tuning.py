@@ -26,7 +26,7 @@ def case(strategy):
     def prepare():
         return {"times": tuning_task.true_times(), "strategy": strategy}, None
 
-    return Case(f"gemm 384, 360 configs, {strategy}", prepare, ours, [kernel_tuner], 2)
+    return Case(f"gemm 384, 540 configs, {strategy}", prepare, ours, [kernel_tuner], 2)
 
 
 # Replayed on the recorded times, this strategy of Kernel Tuner's needs the fewest tries.

@@ -248,3 +248,11 @@ def test_blocks_without_importance_get_the_unweighted_fit(name):
 def test_bad_options_are_refused(dtype, options, message):
     with pytest.raises(tk.ToolkitError, match=message):
         tk.quantize(X, dtype, **options)
+
+
+def test_codes_on_ties_go_away_from_zero(each_isa):
+    ties = np.arange(-126.5, 127, dtype="f4")
+    near = np.concatenate([np.nextafter(ties, 0), ties, np.nextafter(ties, ties * 2)])
+    x = np.c_[np.full(25, 127, "f4"), np.resize(near, (25, 31))]
+    for dtype in ("q8_0", "q8_1"):
+        assert (tk.quantize(x, dtype).codes() == np.trunc(x + np.sign(x.astype("f8")) / 2)).all()

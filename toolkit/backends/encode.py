@@ -15,7 +15,9 @@ from ..dtypes.fields import Bits
 from ..dtypes.formats import half
 from ..dtypes.rules import RULES
 from ..dtypes.search import search
-from ..kernel import F32, I8, I16, I32, I64, U8, U16, U32, Builder, Index, Value, transpose
+from ..kernel import F32, I8, I32, I64, U8, U16, U32, Builder, Index, Value, transpose
+from ..kernel.llvm import LLVMBuilder
+from ..kernel.math import nearest
 from ..layout import Layout
 from . import access
 from .access import Access, Form, Run
@@ -136,7 +138,7 @@ def encode_bytes(k: Builder, item: Value, lanes: int, format: Block, form: Form)
     for i in k.range(0, count, lanes):
         top = _greatest_of_each([tops[i + lane] for lane in range(lanes)])
         scale = top.view(F32) / format.code.ladder[-1]
-        factors[i], scales[i] = k.min(2 * inverse(scale), LARGEST), format.scale.encode(scale)
+        factors[i], scales[i] = inverse(scale), format.scale.encode(scale)
         report(~(scale <= format.scale.ladder[-1]), (first + i).__add__)
     for i in k.range(count):
         out, factor = k.buffer("out", U8) + (first + i) * format.block_bytes, factors[i]
@@ -145,10 +147,9 @@ def encode_bytes(k: Builder, item: Value, lanes: int, format: Block, form: Form)
             for line in range(0, form.dtype.row_size(size), 64):
                 k.prefetch(source.data + (ahead + line))
         out.view(U16)[0] = scales[i].cast(U16)
-        for at, x in zip(range(2, size, 16), values(i, 16), strict=True):
-            halves = k.clip((x * factor).cast(I32), -(2**15), 2**15 - 1).cast(I16)
-            code = halves + (halves > 0).cast(I16) >> 1  # ties go away from zero
-            out.view(I8)[at] = k.clip(code, -128, 127).cast(I8)
+        step = 32 if isinstance(k, LLVMBuilder) else 16
+        for at, x in zip(range(2, size, step), values(i, step), strict=True):
+            out.view(I8)[at] = k.saturate(nearest(x * factor, "away"), I8)
 
 
 def _greatest_of_each(vectors: list[Value]) -> Value:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from ..kernel import F32, I32, Value
-from ..kernel.math import nudged
+from ..kernel.math import nearest
 from .batch import Batch, inverse, runs
 from .levels import Uniform
 
@@ -42,7 +42,7 @@ def _magnitude(batch: Batch) -> None:
     factor, levels = inverse(scale), code.levels
     batch.store("scale", scale)
     if isinstance(levels, Uniform):
-        batch.assign(0, lambda x: nudged(x * factor).cast(I32) + int(levels.bias) & 255)
+        batch.assign(0, lambda x: nearest(x * factor, "away") + int(levels.bias) & 255)
     else:
         batch.assign(0, lambda x: code.encode(k.clip(x * factor, -1, 1)))
     batch.add_up(scale)

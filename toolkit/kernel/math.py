@@ -27,13 +27,19 @@ _LARGE_ANGLE = 1e5  # beyond it, those three parts of pi / 2 are too few
 
 def to_integer(x: Value, rounding: str) -> Value:
     """The integer that `x` rounds to, as a float."""
-    return x.k.call(ROUNDINGS[rounding], nudged(x) if rounding == "away" else x)
+    if rounding == "away":
+        x += with_sign(x.k.constant(np.nextafter(x.type.type(0.5), 0), x.type), x)
+    return x.k.call(ROUNDINGS[rounding], x)
 
 
-def nudged(x: Value) -> Value:
-    """A number that truncates to the integer nearest to `x`, with ties away from zero."""
-    almost_half = np.nextafter(x.type.type(0.5), x.type.type(0))
-    return x + with_sign(x.k.constant(almost_half, x.type), x)
+def nearest(x: Value, rounding: str) -> Value:
+    """The nearest int32 to a float32 within 2**22. Ties go to "even", or "away" from zero."""
+    k = x.k
+    if rounding == "away":  # a tie's last bit is clear; setting it moves nothing else across one
+        x = (x.view(I32) | 1).view(F32)
+    if isinstance(k, LLVMBuilder) and k.isa.has("ssse3") and x.lanes > 1:
+        return k.intrinsic(f"lrint.v{x.lanes}i32.v{x.lanes}f32", x.view(I32), x)
+    return (x + ROUNDER).view(I32) - k.constant(ROUNDER, F32).view(I32)
 
 
 def isnan(x: Value) -> Value:

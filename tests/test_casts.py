@@ -247,3 +247,12 @@ def test_spellings(spelling, name):
 def test_refusals(arguments, message):
     with pytest.raises(tk.ToolkitError, match=message):
         tk.asarray(np.ones(32)).astype(**arguments)
+
+
+@pytest.mark.parametrize("target", ["int4", "int8", "uint8"])
+def test_whole_vectors_narrow_to_bytes_in_order(target, each_isa):
+    x, (low, high) = np.arange(-300, 300, dtype="i4") ** 3 // 9000, limits(target)
+    want = np.clip(x, low, high)
+    for source in (x, x.astype("f4")):
+        same(tk.asarray(source).astype(target, saturate=True).numpy().astype("i4"), want)
+    same(tk.asarray(x).astype(target).numpy().astype("i4"), (x - low) % (high - low + 1) + low)

@@ -63,6 +63,15 @@ def test_wide_integers_keep_their_low_bits():
     assert tk.compare(np.array([2**62 + 1, -(2**63)]), np.array([2**62, -(2**63)])).max_abs == 1
 
 
+def test_compare_finds_the_first_worst_value_at_any_length():
+    for size in (*range(1, 10), 8193, 16391):
+        got, want = np.ones(size, "f4"), np.ones(size, "f4")
+        got[[size // 2, -1]] = 3
+        found = tk.compare(got, want)
+        assert (found.worst, found.max_abs) == ((size // 2,), 2)
+        assert found.rmse == pytest.approx(np.sqrt(np.mean((got - want) ** 2)))
+
+
 def test_compare_does_not_broadcast():
     with pytest.raises(BadValue, match=r"\(3, 1\) with \(3,\)"):
         tk.compare(np.ones((3, 1)), np.ones(3))

@@ -165,6 +165,10 @@ def test_impossible_sizes_are_refused_also_under_a_memory_cap(run):
             lambda: tk.asarray(square, "int4"),
             lambda: tk.asarray(square, "q8_0"),
             lambda: tk.asarray(square, copy=False).tobytes(),
+            lambda: tk.quantize(square, tk.affine("int8", axis=0), effort=2),
+            lambda: tk.quantize(square[:1], "q4_0", calibration=square[:1]),
+            lambda: tk.frombuffer(square, "float32", square.shape),
+            lambda: tk.negative(np.broadcast_to(np.ones(1, ">f4"), square.shape)),
             lambda: tk.asarray(square, copy=False).reshape(-1),
         ):
             assert refused(call).startswith("True there is no room")

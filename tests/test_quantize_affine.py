@@ -153,3 +153,29 @@ def test_a_float_type_does_not_overflow():
 def test_empty_and_scalar_tensors():
     assert tk.quantize(np.zeros((0, 4)), tk.affine("int8", axis=1)).shape == (0, 4)
     assert tk.quantize(-2.5, "int8").item() == pytest.approx(-2.5)
+
+
+@pytest.mark.parametrize("percentile", [50.5, 99.9, 100])
+def test_percentiles_of_long_runs_with_ties_and_outliers(percentile):
+    x = np.random.default_rng(0).normal(size=(3, 2001)).astype("f4")
+    x[0], x[1, 7] = np.rint(x[0] * 3), 1e30
+    got = tk.quantize(x, tk.affine("int8", axis=0, symmetric=True), percentile=percentile)
+    want = np.percentile(abs(x).astype("f8"), percentile, 1) / 127
+    np.testing.assert_allclose(got.dtype.scale, want, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(600_000, 2), (2, 1_100_000)])
+def test_a_bad_value_is_found_far_into_a_large_tensor(shape):
+    x = np.zeros(shape, "f4")
+    x[-1, -2] = np.nan
+    for call in (lambda: tk.quantize(x, "int8"), lambda: tk.asarray(x, "int8")):
+        with pytest.raises(ValueError, match=f"{shape[0] - 1}, {shape[1] - 2}"):
+            call()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "q4_0"])
+def test_a_bad_value_is_named_in_transposed_blocks(dtype):
+    x = np.zeros((2**15 + 32, 32), "f4")
+    x[9, 5] = 2**20
+    with pytest.raises(ValueError, match=r"\[5, 9\].*overflows"):
+        tk.quantize(tk.quantize(x, "mxfp8").T, dtype)

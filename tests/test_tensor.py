@@ -199,3 +199,19 @@ def test_a_dtype_equals_its_names():
     assert tk.dtype("float32") == "FP32" and tk.dtype("float32") == np.float32
     assert tk.dtype("q4_k") == "Q4_K" and tk.dtype("q4_k") != "q4_0"
     assert tk.dtype("int8") != "no such type" and tk.dtype("int8") != tk.affine("int8", scale=1)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "float6_e3m2fn", "bfloat16", "q8_0", "q5_k", "mxfp4"])
+def test_large_tensors_unpack_and_copy_as_small_ones_do(dtype):
+    x = tk.asarray(np.random.default_rng(0).uniform(-7, 7, (300, 256)), dtype)
+    small = np.concatenate([x[at : at + 100].codes() for at in range(0, 300, 100)])
+    same(x.codes(), small)
+    same(x[::-1].T.codes(), small[::-1].T)
+    same(tk.asarray(x[::-1]).codes(), small[::-1])
+
+
+def test_a_slice_through_groups_keeps_the_largest_ones_that_fit():
+    x = tensor("per group")
+    for key, group in (np.s_[..., 4:28], 4), (np.s_[..., 8:10], 2), (np.s_[..., 1:], 1):
+        assert x[key].dtype.group == group
+        same(x[key], x.numpy()[key])

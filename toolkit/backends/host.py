@@ -70,9 +70,9 @@ def needs_room(function: Function) -> Function:
     """For a function that lets numpy allocate: its failure to do so becomes our error."""
 
     @functools.wraps(function)
-    def guarded(*args: Any) -> Any:
+    def guarded(*args: Any, **options: Any) -> Any:
         try:
-            return function(*args)
+            return function(*args, **options)
         except MemoryError as error:
             _kept.clear()
             if isinstance(error, OutOfMemory):

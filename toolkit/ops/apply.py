@@ -24,6 +24,7 @@ from .calls import PLAIN, Call, Places, extent, fails, kinds, prepare
 from .encoding import encode
 from .storage import borrow, copied, scale_buffers, stretched, to
 from .trace import Traced, extend
+from .views import find
 
 Config: TypeAlias = Mapping[str, Any] | None
 _NUMBERS = (float, int, bool)
@@ -114,10 +115,13 @@ def _unrepresentable(formula: Formula, values: Sequence[Any], dtype: DType, cast
     """Kernels report only that they failed, so this computes the values again to say where."""
     places = tuple(value.layout if type(value) is Tensor else type(value) for value in values)
     wide = FLOAT64 if infer(formula, kinds(places), dtype.form).result is FLOAT64 else FLOAT32
-    results = apply(formula, values, wide).numpy()
-    where = np.unravel_index(np.argmax(missing(results, dtype, cast)), results.shape)
+    ready = formula is IDENTITY and type(values[0]) is Tensor
+    found = find(
+        values[0] if ready else apply(formula, values, wide), lambda x: missing(x, dtype, cast)
+    )
+    assert found
     return BadValue(
-        f"{dtype} cannot hold the {results[where]!s} at index {tuple(map(int, where))}; "
+        f"{dtype} cannot hold the {found[0]!s} at index {tuple(found[1])}; "
         ".astype(dtype, saturate=True) clamps what is out of range, and turns NaN into 0"
     )
 

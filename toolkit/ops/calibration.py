@@ -11,6 +11,7 @@ import numpy as np
 from .. import backends, plans
 from ..backends.feedback import calibrating
 from ..backends.feedback.rows import SCRATCH, TILE
+from ..backends.host import needs_room
 from ..dtypes import Block, DType
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT32
@@ -50,6 +51,7 @@ class Hessian:
     _mean: float
     _matrix: np.ndarray  # damped, and divided by its mean diagonal
 
+    @needs_room
     def __init__(
         self, matrix: Any, *, samples: int | None = None, damping: float | None = None
     ) -> None:
@@ -77,6 +79,7 @@ class Hessian:
         self._uploads: dict[tuple[int, bool, str], tuple[Any, ...]] = {}
 
     @classmethod
+    @needs_room
     def of(cls, inputs: Any, *, damping: float | None = None) -> Hessian:
         """From sample inputs, with the layer's columns along their last axis."""
         x = borrow(inputs).numpy()
@@ -170,6 +173,7 @@ def _cholesky(matrix: np.ndarray, panel: int, grouped: bool) -> tuple[np.ndarray
     return order, lower
 
 
+@needs_room
 def _tables(matrix: np.ndarray, run: int, grouped: bool) -> Factor:
     """Columns are rounded in the reverse of the pivots' order: the dearest first.
 

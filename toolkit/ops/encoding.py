@@ -84,7 +84,9 @@ def launch(
     if fault[0] != NO_FAULT:
         size = out.dtype.block_size
         *row, start = map(int, np.unravel_index(fault[0] * size, out.shape))
-        values = (source[tuple(row)] if row else source).numpy()[start : start + size]
+        whole = source.astype("float32") if source.layout.has_transposed_blocks else source
+        line = whole[*row].numpy() if isinstance(whole.dtype, Block) else whole[*row]
+        values = np.asarray(line[start : start + size])
         worst = int(np.argmax(abs(values.astype(float))))
         raise refusal(out.dtype, values[worst], [*row, start + worst])
     return out

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..backends import module
+from ..backends.host import needs_room
 from ..backends.short_fits import MOST_VALUES
 from ..dtypes import Affine, Block, DType, Scalar, affine
 from ..dtypes import dtype as as_dtype
@@ -18,8 +20,9 @@ from .calibration import Hessian, as_hessian, calibrated
 from .encoding import check_encodable, encode, refusal, spread
 from .scales import PlainStatistics, Statistics
 from .storage import borrow
+from .views import find
 
-_CHUNK = 1 << 20
+_PIECE = 1 << 22  # values
 _WHOLE = affine("int8")
 
 
@@ -47,6 +50,8 @@ def quantize(
     tensor, dtype = borrow(a), target(dtype, effort)
     if percentile is not None:
         _check_percentile(percentile, dtype, effort == 2 or importance is not None)
+    if tensor.size > _PIECE and not isinstance(dtype, Block):  # a lack of room shows before the fit
+        module(tensor.device, "memory").allocate(tensor.device, dtype.row_size(tensor.size))
     if calibration is not None:
         if importance is not None:
             raise BadValue("calibration already weighs the columns: give it or importance")
@@ -91,6 +96,7 @@ def _check_percentile(percentile: Any, dtype: DType, searches: bool) -> None:
         raise BadValue("effort=2 and importance fit by least error: give them or a percentile")
 
 
+@needs_room
 def _weights(importance: Any, tensor: Tensor) -> np.ndarray | None:
     """Checked importance, with at most 1 as its greatest. None if it is all zero."""
     array = borrow(importance).numpy().astype(float)
@@ -107,16 +113,7 @@ def _weights(importance: Any, tensor: Tensor) -> np.ndarray | None:
     return np.asarray(array / array.max(), F32) if array.any() else None
 
 
-def _first_beyond(tensor: Tensor, limit: float) -> tuple[Any, list[int]] | None:
-    """The first value whose magnitude is not within the limit, and its position."""
-    if tensor.ndim > 1 and tensor.size > _CHUNK:
-        found = ((i, _first_beyond(row, limit)) for i, row in enumerate(tensor))
-        return next(((each[0], [i, *each[1]]) for i, each in found if each), None)
-    values = tensor.numpy()
-    at = np.argwhere(~(abs(values) <= np.float64(limit)))
-    return (values[tuple(at[0])], at[0].tolist()) if len(at) else None
-
-
+@needs_room
 def fit(
     tensor: Tensor,
     dtype: DType,
@@ -132,7 +129,7 @@ def fit(
     low, high = statistics.measure("bounds")
     limit = dtype.max if isinstance(dtype, Scalar) else float(np.finfo(F32).max)
     suspect = not (np.maximum(-low, high) <= limit).all()
-    if suspect and (found := _first_beyond(tensor, limit)):
+    if suspect and (found := find(tensor, lambda x: ~(abs(x) <= np.float64(limit)))):
         raise refusal(dtype, *found)
     if unfitted is None:
         return dtype
@@ -165,7 +162,7 @@ def _fit_in_pieces(
     moved, kind = tensor.transpose(order), replace(dtype, axis=order.index(own))
     if weights is not None:
         weights = np.broadcast_to(weights, tensor.shape).transpose(order)
-    step = max(4 * _CHUNK * len(moved) // moved.size, 1)
+    step = max(_PIECE * len(moved) // moved.size, 1)
     parts: list[Any] = []
     for rows in (slice(start, start + step) for start in range(0, len(moved), step)):
         weighing = None if weights is None else np.ascontiguousarray(weights[rows])

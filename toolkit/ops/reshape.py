@@ -9,11 +9,12 @@ import numpy as np
 
 from .. import backends
 from ..backends.blocking import Blocking
+from ..backends.host import needs_room
 from ..dtypes import Affine
 from ..errors import BadType, BadValue
 from ..layout import contiguous
 from ..tensor import Tensor
-from .storage import borrow, codes, frombuffer
+from .storage import borrow, codes, from_array
 
 _MOST_PADDING = 1 << 30  # elements
 
@@ -45,6 +46,7 @@ def _matrices(x: Any) -> Tensor:
     return x
 
 
+@needs_room
 def _on_host(side: np.ndarray, blocking: Blocking) -> np.ndarray:
     """Pad to whole lines, name each index with an axis, and put the axes in their new order."""
     *batch, rows, depth = side.shape
@@ -65,7 +67,7 @@ def _reshaped(side: Tensor, blocking: Blocking) -> Tensor:
     if place.size - side.size > _MOST_PADDING:
         raise BadValue(f"blocks this large would pad {side.shape} to {shape}")
     if side.device in backends.HOST:
-        return frombuffer(_on_host(codes(side), blocking), side.dtype, shape, device=side.device)
+        return from_array(side.dtype, place, _on_host(codes(side), blocking))
     data = backends.module(side.device, "reshape").reshape(side.layout, side.buffers[0], blocking)
     return Tensor(side.dtype, place, (data, *side.buffers[1:]), {})
 

@@ -15,7 +15,7 @@ from ..backends.statistics import EXTREMES, measuring, trials
 from ..dtypes import Affine
 from ..dtypes.scalar import FLOAT32
 from ..kernel import F32, F64, I32, I64
-from ..layout import Axis, Layout, coalesce, layout, row_major
+from ..layout import Axis, Layout, Shape, coalesce, layout, row_major
 from ..tensor import Tensor
 
 _SEGMENT = 4096  # short enough to share out, and for float32 to count exactly
@@ -24,8 +24,8 @@ _TINY, _HUGE = np.finfo(F32).tiny, np.finfo(F32).max
 
 
 @plans.cached
-def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, np.ndarray | None]:
-    """The plan, and the scale that each work-item belongs to, unless they are in order."""
+def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, Shape, list[int]]:
+    """The plan, the shape of its segments, and an order of their axes with the scales' first."""
     shape, device = inputs[0].shape, inputs[0].device
     if dtype.group:
         along, length = (dtype.axis or 0) % len(shape), dtype.group
@@ -46,14 +46,12 @@ def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, n
     dense = [axis for axis in order[:-1] if places[1].axes[axis].stride == 1]
     order = [axis for axis in order[:-1] if axis not in dense] + dense + order[-1:]
     table, *places = (each.with_axes(each.axes[axis] for axis in order) for each in places)
-    *outer, row = table.axes
-    length = min(length, row.size)
+    length = min(length, table.shape[-1])
     lanes = backends.module(device, "encode").lanes(device)
     work = measuring(statistic, dtype.form, places, table, length, lanes)
-    steps = [np.arange(a.size) * a.stride for a in outer]
-    owners = np.ravel(sum(np.ix_(*steps, np.arange(-(-row.size // length)) * row.stride)))
-    plan = _planned(work, statistic, dtype, inputs[0])
-    return plan, None if np.array_equal(owners, np.arange(len(owners))) else owners
+    order = sorted(range(len(table.axes)), key=lambda axis: -table.axes[axis].stride)
+    segments = (*table.shape[:-1], -(-table.shape[-1] // length))
+    return _planned(work, statistic, dtype, inputs[0]), segments, order
 
 
 @plans.cached
@@ -104,26 +102,23 @@ class Statistics:
         out = memory.allocate(device, nbytes)
         tables = [memory.upload(device, np.full(self.scales, each, F32)) for each in (a, b)]
         plans.launch(plan, (out, *tables, *(b for each in self._inputs for b in each.buffers)))
-        return memory.download(device, out, 0, nbytes).view(F32).astype(F64)
+        return memory.download(device, out, 0, nbytes).view(F32)
 
     def _search(self, search: str, a: Any, b: Any) -> np.ndarray:
         plan = _search_plan(search, self.dtype, *(each.layout for each in self._inputs))
-        return self._launch(plan, self.scales, a, b).reshape(2, -1)
+        return self._launch(plan, self.scales, a, b).reshape(2, -1).astype(F64)
 
     def measure(self, statistic: str, a: Any = 0, b: Any = 0) -> np.ndarray:
         if self.count == 0:
             return np.zeros((2, self.scales))
-        plan, owners = _plan(statistic, self.dtype, *(each.layout for each in self._inputs))
-        pairs = self.scales if owners is None else len(owners)
-        parts = self._launch(plan, pairs, a, b).reshape(-1, 2).T
-        if owners is None:
-            return parts
-        if statistic not in EXTREMES:
-            return np.array([np.bincount(owners, part) for part in parts])
-        bounds = np.array([[math.inf], [-math.inf]]).repeat(self.scales, 1)
-        np.fmin.at(bounds[0], owners, parts[0])
-        np.fmax.at(bounds[1], owners, parts[1])
-        return bounds
+        plan, shape, order = _plan(statistic, self.dtype, *(each.layout for each in self._inputs))
+        pairs = self._launch(plan, math.prod(shape), a, b).reshape(*shape, 2)
+        parts = pairs.transpose(-1, *order).astype(F64, order="C").reshape(2, self.scales, -1)
+        if parts.shape[-1] == 1:
+            return parts[..., 0]
+        if statistic in EXTREMES:
+            return np.array([np.fmin.reduce(parts[0], 1), np.fmax.reduce(parts[1], 1)])
+        return parts.sum(-1)
 
     def percentiles(self, percentile: float, least: Any, greatest: Any) -> np.ndarray:
         """The range between `100 - percentile` and `percentile`, interpolated as numpy does.
@@ -162,9 +157,11 @@ class Statistics:
             scale = np.maximum(-low, high) / (storage.max - middle)
         else:
             scale = (high - low) / (storage.max - storage.min)
-        scale = np.where(scale > 0, np.clip(scale, _TINY, _HUGE), 1).astype(F32)
-        zero = middle if self.dtype.symmetric else storage.min - np.rint(low / scale)
-        zero = np.clip(np.broadcast_to(zero, scale.shape), storage.min, storage.max)
+        scale = np.where(scale > 0, scale.clip(_TINY, _HUGE), 1).astype(F32)
+        if self.dtype.symmetric:
+            zero = np.full(scale.shape, middle)
+        else:
+            zero = np.minimum(storage.min - np.rint(low / scale), storage.max)
         farthest = np.maximum(zero - storage.min, storage.max - zero)  # must decode to a number
         return np.minimum(scale, (_HUGE * (1 - 2**-22) / farthest).astype(F32)), zero
 

@@ -63,7 +63,8 @@ def _converted(place: Layout, data: np.ndarray, scalar: DType) -> np.ndarray:
     return result
 
 
-def _copied(dtype: DType, place: Layout, array: np.ndarray) -> Tensor:
+def from_array(dtype: DType, place: Layout, array: np.ndarray) -> Tensor:
+    """A tensor whose storage is a row-major copy of an array's bytes."""
     device = place.device
     if array.flags.c_contiguous:
         by_kernel = array.nbytes >= _WORTH_THREADS and device == "cpu"
@@ -77,6 +78,9 @@ def _copied(dtype: DType, place: Layout, array: np.ndarray) -> Tensor:
     return Tensor(dtype, place, (array, *scale_buffers(dtype, device)), {})
 
 
+_copy_as = needs_room(np.ndarray.astype)
+
+
 def _numbers(value: Any) -> np.ndarray:
     """An array that kernels can read: in place if it is aligned and in native byte order."""
     if isinstance(value, np.ma.MaskedArray):
@@ -87,7 +91,7 @@ def _numbers(value: Any) -> np.ndarray:
         raise BadValue(f"cannot make a tensor of that {type(value).__name__}: {error}") from None
     if array.itemsize == 1 or array.dtype.isnative and array.flags.aligned:
         return array
-    return array.astype(array.dtype.newbyteorder("="))
+    return _copy_as(array, array.dtype.newbyteorder("="))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -101,14 +105,15 @@ def borrow(value: Any) -> Tensor:
     """A tensor as it is; anything else as a "cpu" tensor, read in place where possible."""
     if isinstance(value, Tensor):
         return value
-    array = _numbers(value)
+    usual = type(value) is np.ndarray and value.flags.carray and value.dtype.isnative
+    array = value if usual else _numbers(value)
     place = _array_layout(array.dtype, array.shape, array.strides)
     scalar = place.dtype
     if scalar.block_size > 1:  # numpy spends a byte on each of these
-        codes = array.astype(scalar.numpy).view(storage(scalar).code)
+        codes = _copy_as(array, scalar.numpy).view(storage(scalar).code)
         packed = host.pack(storage(scalar), codes)
         return Tensor(scalar, contiguous(scalar, array.shape, "cpu"), (packed,), {})
-    if array.flags.c_contiguous:
+    if usual or array.flags.c_contiguous:
         return Tensor(scalar, place, (array,), None)
     if array.flags.f_contiguous:
         array = array.T
@@ -150,7 +155,7 @@ def to(tensor: Tensor, device: str) -> Tensor:
     moved = layout(old.dtype, old.axes, offset, device)
     if device in HOST:
         return Tensor(tensor.dtype, moved, (raw, *scale_buffers(tensor.dtype, device)), {})
-    return _copied(tensor.dtype, moved, raw)
+    return from_array(tensor.dtype, moved, raw)
 
 
 def stretched(tensor: Tensor, shape: Shape) -> Tensor:
@@ -218,6 +223,7 @@ def tobytes(tensor: Tensor) -> bytes:
     return stored(tensor).tobytes()
 
 
+@needs_room
 def frombuffer(
     data: Any, dtype: Any, shape: Any, *, device: str = "cpu", copy: bool = True
 ) -> Tensor:
@@ -232,7 +238,7 @@ def frombuffer(
     if raw.size != place.nbytes:
         raise BadValue(f"shape {shape} in {dtype} takes {place.nbytes:,} bytes; got {raw.size:,}")
     if copy:
-        return _copied(dtype, place, raw)
+        return from_array(dtype, place, raw)
     if device not in HOST or not np.may_share_memory(raw, _as_array(data)) and raw.size:
         raise BadValue(f"this data cannot be read in place as {dtype} on {device!r}; use copy=True")
     return Tensor(dtype, place, (raw, *scale_buffers(dtype, device)), None)
@@ -242,7 +248,7 @@ def adopted(array: np.ndarray, dtype: DType, shape: Shape, device: str) -> Tenso
     """As `frombuffer`, for an array that nobody else holds."""
     place, raw = contiguous(dtype, shape, device), _as_bytes(array, dtype, shape)
     if device not in HOST:
-        return _copied(dtype, place, raw)
+        return from_array(dtype, place, raw)
     return Tensor(dtype, place, (raw, *scale_buffers(dtype, device)), {})
 
 
@@ -277,10 +283,10 @@ def copied(tensor: Tensor, device: str) -> Tensor:
     dtype, device = tensor.dtype, backends.resolve(device)
     place = contiguous(dtype, tensor.shape, device)
     if tensor.layout is place and device in HOST and place.size % dtype.block_size == 0:
-        return _copied(dtype, place, tensor.buffers[0].reshape(-1).view(U8)[: place.nbytes])
+        return from_array(dtype, place, tensor.buffers[0].reshape(-1).view(U8)[: place.nbytes])
     if isinstance(dtype, Block):
-        return _copied(dtype, place, block_rows(tensor))
-    return _copied(dtype, place, stored(tensor) if dtype.block_size > 1 else codes(tensor))
+        return from_array(dtype, place, block_rows(tensor))
+    return from_array(dtype, place, stored(tensor) if dtype.block_size > 1 else codes(tensor))
 
 
 def _restore(dtype: DType, raw: np.ndarray, shape: Shape, order: Shape, device: str) -> Tensor:
@@ -289,7 +295,7 @@ def _restore(dtype: DType, raw: np.ndarray, shape: Shape, order: Shape, device: 
         backends.resolve(device)
     except DeviceError:  # its first use raises this; a pool whose worker dies here waits forever
         return Tensor(dtype, place, (raw,), None).transpose(order)
-    return _copied(dtype, place, raw).transpose(order)
+    return from_array(dtype, place, raw).transpose(order)
 
 
 def pickled(tensor: Tensor) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,8 @@ from .storage import (
     scale_buffers,
     stored,
 )
+
+_AT_A_TIME = 1 << 20  # values
 
 
 def _view(tensor: Tensor, dtype: DType, shape: Shape, strides: Shape, offset: int) -> Tensor:
@@ -150,6 +153,7 @@ def _as_slice(pick: range | int | None) -> slice | int | None:
     return slice(pick.start, pick.stop if pick.stop >= 0 else None, pick.step) if pick else slice(0)
 
 
+@needs_room
 def _sliced_scales(dtype: Affine, picks: list[range | int | None], rank: int) -> Affine:
     assert dtype.axis is not None
     at = [i for i, pick in enumerate(picks) if pick is not None][dtype.axis]
@@ -205,3 +209,19 @@ def _rows(tensor: Tensor, key: np.ndarray) -> Tensor:
         elif dtype.group:
             dtype = dtype.moved(dtype.axis, dtype.group, lambda table: table[key])
     return adopted(picked, dtype, (len(picked), *tensor.shape[1:]), tensor.device)
+
+
+def find(tensor: Tensor, test: Callable[[np.ndarray], Any]) -> tuple[Any, list[int]] | None:
+    """The first value that passes a test, and its index. It decodes a few MB at a time."""
+    if tensor.layout.has_transposed_blocks:
+        tensor = tensor.astype("float32")
+    if tensor.size <= _AT_A_TIME:
+        values = tensor.astype(tensor.dtype.compute).numpy()
+        at = np.argwhere(test(values))
+        return (values[tuple(at[0])], at[0].tolist()) if len(at) else None
+    rows = _AT_A_TIME * len(tensor) // tensor.size
+    for start in range(0, len(tensor), rows or 1):
+        if found := find(tensor[start : start + rows] if rows else tensor[start], test):
+            first, *rest = found[1] if rows else [0, *found[1]]
+            return found[0], [start + first, *rest]
+    return None

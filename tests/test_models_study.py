@@ -1,6 +1,7 @@
 """Surveys, plans and their files, on a tiny model."""
 
 import itertools
+import pickle
 import resource
 import tracemalloc
 from pathlib import Path
@@ -233,6 +234,13 @@ def test_ctrl_c_or_a_full_disk_leave_a_study_that_can_go_on(tmp_path, monkeypatc
     assert path.read_bytes() == want and len(list(tmp_path.iterdir())) == 2
     plan.save(path)
     assert path.read_bytes() == want
+
+
+def test_a_survey_and_its_plans_can_be_pickled(tmp_path):
+    survey = deep_survey(tmp_path, 1)
+    want = (plan := survey.plan()).evaluate(UNSEEN[:99])
+    survey, plan = pickle.loads(pickle.dumps((survey, plan)))
+    assert plan.evaluate(UNSEEN[:99]) == want and survey.plan().formats == plan.formats
 
 
 def test_no_part_of_a_split_model_is_overwritten(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -207,6 +208,20 @@ def test_nothing_to_show_is_said_and_names_stay_text(plot, ax):
     drawn(getattr(tk.plots, plot)(made(*((point, 1, 0.1) for point in points)), ax=ax))
 
 
+def test_legends_keep_underscores_and_never_hold_a_crowd(ax):
+    runs = made(
+        *(
+            ({"format": "q4_0", "kind": kind, "n": n}, 1 + n, 0.1)
+            for kind in ("_a", "b")
+            for n in range(12)
+        )
+    )
+    legend = tk.plots.pareto(runs, ax=ax).get_legend()
+    assert [words.lstrip("\u200b") for words in texts(legend.texts)] == ["_a", "b"]
+    ax.clear()
+    assert tk.plots.pareto(runs.table.query("kind == 'b'"), ax=ax).get_legend() is None
+
+
 def test_a_real_sweep_plots_on_new_axes():
     from matplotlib import pyplot
 
@@ -260,6 +275,17 @@ def test_quantized_tensors_and_their_views_show_their_values(dtype):
         first = np.atleast_2d(view.numpy())[0, :6].astype(float)
         np.testing.assert_allclose(np.array(cells(view)[:6], float), first, rtol=1e-3)
     assert f"{tensor.nbytes:,} bytes on cpu" in tensor._repr_html_()
+
+
+def test_a_vast_tensor_shows_at_the_cost_of_a_few_blocks():
+    zeros = np.zeros(2**26 // 256 * 144, "u1")
+    tensor = tk.frombuffer(zeros, "q4_k", (8, 64, 256, 512), copy=False)
+    assert cells(tensor.transpose((1, 0, 2, 3)))[0] == "0"
+    tracemalloc.start()
+    assert cells(tensor)[0] == "0"
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e6
 
 
 def test_dtypes_devices_and_files_describe_themselves(tmp_path):

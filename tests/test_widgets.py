@@ -1,6 +1,8 @@
 """The controls are moved as a browser would move them, and the results are checked."""
 
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -111,6 +113,35 @@ def test_the_plot_fills_in_and_stop_acts_within_one_config():
     assert explorer.status.value == "Stopped after 4 of 100." and explorer.stop_button.disabled
 
 
+def test_work_ends_with_the_last_view_and_close_frees_the_operands():
+    gate, operand = Gate(at=3), np.ones(9)
+    options = {"space": {"n": range(100)}, "isolate": False, "plot": blank}
+    explorer, held = tk.explore(lambda x, n: gate(n), operand, **options), weakref.ref(operand)
+    assert gate.reached.wait(PATIENCE)
+    for views in (1, 2, 1):
+        explorer.widget.set_state({"_view_count": views})
+    assert not explorer.runs.stopped
+    explorer.widget.set_state({"_view_count": 0})
+    gate.opened.set()
+    assert len(settled(explorer).table) == 4
+    explorer.close()
+    del explorer, operand
+    gc.collect()
+    assert held() is None
+
+
+def test_arrays_can_be_the_values_of_a_control():
+    space = {"calibration": [None, X, W]}
+    explorer = tk.explore(tk.quantize, W, "q4_0", space=space, start={"calibration": [None, W]})
+    assert list(explorer.controls["calibration"].buttons) == [
+        "None",
+        "float32 8×64",
+        "float32 32×64",
+    ]
+    first, second = settled(explorer).table["calibration"]
+    assert first is None and second is W
+
+
 def test_a_heat_map_has_all_its_cells_from_the_first_result():
     gate = Gate(at=2)
     space = {"m": [1, 2, 3], "n": [1, 2, 3]}
@@ -213,8 +244,10 @@ def test_the_budget_slider_plans_and_saves(tmp_path):
         assert set(settled(slider).plan.formats.values()) == {format}
 
     slider.path.value = str(path := tmp_path / "out.gguf")
+    said = []
+    slider.status.observe(lambda change: said.append(change.new), "value")
     slider.save_button.click()
-    assert settled(slider).plan.bytes == path.stat().st_size
+    assert settled(slider).plan.bytes == path.stat().st_size and "Quantizing: 1 of 2…" in said
     path.write_text("something else")
     slider.save_button.click()
     with pytest.raises(ValueError, match="exists"):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ from ..errors import BadValue, MissingPackage
 from ..files.mapping import unknown
 
 Item = TypeVar("Item")
+_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 
 
 def require(module: str) -> Any:
@@ -24,11 +27,26 @@ def require(module: str) -> Any:
         ) from None
 
 
-def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
-    """A bar in notebooks and terminals, and nothing in logs."""
-    from tqdm.auto import tqdm
+@contextlib.contextmanager
+def reporting_to(listener: Callable[[str], None]) -> Iterator[None]:
+    """For a widget's thread, whose bars would land under whichever cell ran last."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
-    return tqdm(items, label, total, leave=False, disable=None)
+
+def progress(items: Collection[Item], label: str) -> Iterator[Item]:
+    """A bar in notebooks and terminals, and nothing in logs."""
+    if listener := _listener.get():
+        for done, item in enumerate(items):
+            listener(f"{label}: {done} of {len(items)}")
+            yield item
+    else:
+        from tqdm.auto import tqdm
+
+        yield from tqdm(items, label, leave=False, disable=None)
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

@@ -6,8 +6,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,8 +59,8 @@ def as_text(text: Any) -> str:
 
 
 class Llama:
-    def __init__(self, file: TensorFile, sources: Collection[Path] = ()) -> None:
-        self.file, self.sources, metadata = file, sources, file.metadata
+    def __init__(self, file: TensorFile, model: Any = None) -> None:
+        self.file, self.model, metadata = file, model, file.metadata
         self.weight = functools.lru_cache(9)(self._checked)  # one block's, which stay packed
         if (kind := metadata.get("general.architecture")) != "llama":
             raise Unsupported(
@@ -87,6 +86,9 @@ class Llama:
         usual = metadata["tokenizer.ggml.pre"].startswith("llama")
         starts = metadata.get("tokenizer.ggml.add_bos_token", usual)
         self.start = [int(metadata["tokenizer.ggml.bos_token_id"])] if starts else []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.model, "_llama")
 
     def _check_variant(self, settings: dict[str, Any]) -> None:
         implemented = {

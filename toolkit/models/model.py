@@ -15,7 +15,6 @@ import pandas as pd
 from .. import load, quantize
 from ..dtypes import Scalar
 from ..errors import BadFile, BadValue, ToolkitError
-from ..files import gguf
 from ..files.disk import as_path
 from ..files.mapping import Entry, TensorFile
 from ..tuning.accuracy import compare
@@ -68,12 +67,15 @@ class Model:
         values = sum(math.prod(entry.shape) for entry in self.file.entries.values())
         return f"<model {self.name}: {len(self.file)} tensors, {values:,} values>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.file, self.path, self.name)
+
     @functools.cached_property
     def _llama(self) -> Llama:
         try:
             if self.file.kind == "gguf":
-                return Llama(self.file, [part.resolve() for part in gguf.parts(self.path)])
-            return Llama(checkpoint.as_gguf(self.file, self._folder, self.name))
+                return Llama(self.file, self)
+            return Llama(checkpoint.as_gguf(self.file, self._folder, self.name), self)
         except ToolkitError:
             raise
         except KeyError as error:
@@ -108,7 +110,7 @@ class Model:
         wanted, errors = known.parsed(known.USUAL if formats is None else formats), {}
         most = math.inf if rows is None else count("rows", rows)
         matrices = self.tensors.query("skipped == ''")
-        for name, matrix in progress(matrices.iterrows(), "Weight errors", len(matrices)):
+        for name, matrix in progress(list(matrices.iterrows()), "Weight errors"):
             if not isinstance((weight := self.file[name]).dtype, Scalar):
                 weight = weight.astype("float32")  # its scales would not follow a new shape
             weight = (weight.T if matrix.transposed else weight).reshape(-1, matrix.row_length)

@@ -72,6 +72,9 @@ class Plan(Shown):
         self._other_bytes = other_bytes
         self._saved: TensorFile | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_saved": None}  # that file may have lost its name
+
     @property
     def table(self) -> pd.DataFrame:
         return self._table.copy()  # a plan never changes, so its saved weights stay its own
@@ -111,7 +114,7 @@ class Plan(Shown):
         """Quantize the model and write it as a GGUF, one block at a time."""
         if (path := as_path(path)).suffix.lower() != ".gguf":
             raise BadValue(f"the name {path} must end in .gguf")
-        if path.resolve() in self._llama.sources:
+        if path.resolve() in map(Path.resolve, gguf.parts(self._llama.model.path)):
             raise BadValue(
                 f"{path} is the original model, which would be lost; choose another name"
             )

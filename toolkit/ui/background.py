@@ -14,7 +14,7 @@ class Job:
     """`work` gets its job, and returns soon after it is cancelled."""
 
     def __init__(self, work: Callable[[Job], None]) -> None:
-        self.work, self.cancelled = work, False
+        self.work, self.cancelled, self.overtaken = work, False, False
         self._halt: Callable[[], Any] = bool
 
     def on_cancel(self, halt: Callable[[], Any]) -> None:
@@ -38,6 +38,8 @@ class Latest:
 
     def submit(self, work: Callable[[Job], None]) -> None:
         with self._changed:
+            if self._running:
+                self._running.overtaken = True
             self.cancel()
             self._waiting, self._due = Job(work), time.monotonic() + _PAUSE
             if not self._serving:
@@ -70,5 +72,5 @@ class Latest:
             except BaseException as raised:  # a thread has nobody else to tell
                 error = raised
             with self._changed:
-                if self._waiting is None:  # else the news is stale
+                if not job.overtaken:  # else the news is stale
                     self._report(error)

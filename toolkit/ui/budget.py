@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
 
 from ..errors import BadValue
+from ..files.disk import as_path
+from ..models.extra import reporting_to
 from ..tuning.display import duration
 from . import plots
 from .background import Job
-from .controls import caption
+from .controls import caption, typed_path
 from .panel import TABLES, Panel, html
 
 _COSTS = {"file size": "bytes", "time per token": "token_seconds", "prompt time": "prompt_seconds"}
@@ -41,9 +41,7 @@ class Budget(Panel):
             [caption("to at most"), self.budget],
             [caption("export as"), self.path, self.save_button, self.status],
         )
-        self.widget = widgets.VBox(
-            [*map(widgets.HBox, rows), self.message, self.picture, self._facts]
-        )
+        self._arrange(*map(widgets.HBox, rows), self.message, self.picture, self._facts)
         self._list_budgets()
 
     def _list_budgets(self) -> None:
@@ -76,13 +74,14 @@ class Budget(Panel):
             each.disabled = locked
 
     def _begin_saving(self) -> None:
-        plan, path = self.plan, Path(os.path.expanduser(self.path.value.strip()))
+        plan, typed = self.plan, typed_path(self.path)
 
         def work(job: Job) -> None:
             self.message.value = ""
-            if path.is_file():
+            if (path := as_path(typed)).is_file():
                 raise BadValue(f"{path} exists, and is left as it is; choose another name")
-            plan.save(path)
+            with reporting_to(lambda words: setattr(self.status, "value", f"{words}…")):
+                plan.save(path)
             self.status.value = f"Saved {escape(str(path))}."
 
         if plan is not None:

@@ -7,7 +7,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from ..tuning.operands import is_data
 from .plots.results import is_numeric
+from .plots.style import name_of
 
 
 class _Auto:
@@ -16,17 +18,25 @@ class _Auto:
 
 
 AUTO = _Auto()  # leaves a config parameter to the backend
+_LOOKS = {
+    True: {"button_style": "primary", "icon": "check"},
+    False: {"button_style": "", "icon": ""},
+}
 
 
-def name_of(value: Any) -> str:
-    if isinstance(value, tuple):
-        return "×".join(map(str, value))
-    return getattr(value, "__name__", None) or str(value)
+def among(value: Any, values: Sequence[Any]) -> bool:
+    """As `in`, which cannot compare arrays."""
+    plain = [] if is_data(value) else [each for each in values if not is_data(each)]
+    return any(each is value for each in values) or value in plain
 
 
 def caption(name: str) -> Any:
     layout = {"width": "125px", "flex": "none"}
     return widgets.Label(name, layout=layout, _dom_classes=["tex2jax_ignore", "mathjax_ignore"])
+
+
+def typed_path(box: Any) -> str:
+    return box.value.strip().strip("\"'")  # file managers copy paths in quotes
 
 
 class Control:
@@ -46,23 +56,22 @@ class Buttons(Control):
     ) -> None:
         self.values, self._changed = list(values), changed
         self.buttons: dict[str, Any] = {}
+        layout = widgets.Layout(width="auto")
         for value in self.values:
             label = name_of(value)
             while label in self.buttons:
                 label += "′"
-            button = widgets.ToggleButton(value in chosen, description=label)
-            button.layout.width, self.buttons[label] = "auto", button
-            self._paint(button)
+            on = among(value, chosen)
+            self.buttons[label] = button = widgets.ToggleButton(
+                on, description=label, layout=layout, **_LOOKS[on]
+            )
             button.observe(self._pressed, "value")
         row = widgets.Box(list(self.buttons.values()), layout={"flex_flow": "row wrap"})
         self.widget = widgets.HBox([caption(name), row])
 
-    @staticmethod
-    def _paint(button: Any) -> None:
-        button.button_style, button.icon = ("primary", "check") if button.value else ("", "")
-
     def _pressed(self, change: Any) -> None:
-        self._paint(change.owner)
+        for trait, value in _LOOKS[change.new].items():
+            setattr(change.owner, trait, value)
         self._changed()
 
     @property

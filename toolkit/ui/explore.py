@@ -22,16 +22,16 @@ from ..tuning.timing import parameters
 from . import plots
 from .background import Job
 from .baselines import Baselines, then
-from .budget import Budget
-from .controls import AUTO, Buttons, Control, control
+from .controls import AUTO, Buttons, Control, among, control
 from .notes import alert, failures
 from .own_data import FilePicker, substituted
-from .panel import TABLES, Panel, html
+from .panel import TABLES, Panel, dispose, html
 from .plots.results import is_numeric
 
 Grid = dict[str, list[Any]]
 _SWEEP_OPTIONS = names(sweep)[0]
 _MOST_VALUES = 1000
+_COUNTS_A_SECOND = 50  # stored rows come far faster, and Jupyter drops messages past 1,000
 _FORMATS = ["q8_0", "q6_k", "q5_0", "q4_k", "q4_0", "iq4_nl", "mxfp4", "nf4", "q3_k", "int8"]
 
 
@@ -56,6 +56,8 @@ def explore(
     Given a model's survey instead of a function, it shows a slider for the budget.
     """
     if hasattr(function, "front"):
+        from .budget import Budget
+
         return Budget(function, **options)
     if not isinstance(start, Mapping | None):
         raise BadType(f"start maps parameters to values, as in {{'mr': 4}}; got {start!r}")
@@ -105,9 +107,7 @@ class Explorer(Panel):
         self.progress, self._table = widgets.IntProgress(layout={"width": "160px"}), html(TABLES)
         bar = widgets.HBox([self.run_button, self.stop_button, self.progress, self.status])
         table = widgets.Accordion([self._table], titles=["Table"], layout={"max_width": "750px"})
-        self.widget = widgets.VBox(
-            [self._rows, self.file.widget, bar, self.picture, self.message, table]
-        )
+        self._arrange(self._rows, self.file.widget, bar, self.picture, self.message, table)
         self.run()
 
     def _usual_space(self) -> Grid:
@@ -145,7 +145,7 @@ class Explorer(Panel):
         """Unless `start` says what to sweep, the first two parameters that it leaves are swept."""
         chosen = {name: each if isinstance(each, list) else [each] for name, each in start.items()}
         for name, values in chosen.items():
-            if not values or any(value not in space.get(name, []) for value in values):
+            if not values or not all(among(value, space.get(name, [])) for value in values):
                 listed = space[name] if name in space else f"the parameters {list(space)}"
                 raise BadValue(f"start has {name}={start[name]!r}, which is not among {listed}")
         free = [name for name, values in space.items() if name not in chosen and values[1:]]
@@ -163,12 +163,14 @@ class Explorer(Panel):
             if old and [value for value in old.values if value is not AUTO] == values:
                 controls[name] = old
                 continue
-            kept = [value for value in chosen.get(name, []) if value in values]
+            kept = [value for value in chosen.get(name, []) if among(value, values)]
             if old and not isinstance(old, Buttons) and len(old.chosen) > 1:
                 kept = values
             controls[name] = control(name, values, kept, self.run, name in offered)
-        self.controls = controls
-        self._rows.children = [each.widget for each in controls.values()]
+        gone = [old for name, old in self.controls.items() if controls.get(name) is not old]
+        self.controls, self._rows.children = controls, [each.widget for each in controls.values()]
+        for old in gone:
+            dispose(old.widget)
 
     @property
     def space(self) -> Grid:
@@ -184,10 +186,6 @@ class Explorer(Panel):
         """Sweep what is selected, in place of any sweep under way. `afresh` reuses no timing."""
         self.status.value, self.stop_button.disabled = "Starting…", False
         self._start(functools.partial(self._measure, afresh))
-
-    def stop(self) -> None:
-        """End the sweep within one config. Its rows stay."""
-        self._latest.cancel()
 
     def _ended(self, error: BaseException | None) -> None:
         if self.status.value.endswith("…"):
@@ -238,13 +236,17 @@ class Explorer(Panel):
         runs.grid = space
         job.on_cancel(runs.stop)
         self.progress.max, due = runs.total or 0, 0.0
+        started, counts = time.monotonic(), 0
         self.status.value = f"0 of {runs.total:,}…"
         for _ in runs:
-            self.progress.value, self.status.value = len(runs), f"{len(runs):,} of {runs.total:,}…"
-            if (began := time.monotonic()) > due and not job.cancelled:
+            if counts < _COUNTS_A_SECOND * (1 + (began := time.monotonic()) - started):
+                self.progress.value, counts = len(runs), counts + 1
+                self.status.value = f"{len(runs):,} of {runs.total:,}…"
+            if began > due and not job.cancelled:
                 self._present(runs, beside, remarks)
                 due = time.monotonic() + 3 * (time.monotonic() - began)  # mostly measure
-        if len(runs):
+        self.progress.value = len(runs)
+        if len(runs) and not job.overtaken:
             self._present(runs, beside, remarks)
         if runs.stopped:
             self.status.value = f"Stopped after {len(runs):,} of {runs.total:,}."

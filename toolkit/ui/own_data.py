@@ -16,7 +16,7 @@ from ..files.tensors import load
 from ..tensor import Tensor
 from ..tuning.arguments import reshaped, stored_as
 from ..tuning.operands import is_data
-from .controls import caption
+from .controls import caption, typed_path
 
 _CHANNELS_AT = {"conv2d": -1, "conv3d": -1, "transpose_conv2d": -1, "fully_connected": -1}
 _CHANNELS_AT |= {"matmul": -1, "depthwise_conv2d": 2}  # of the weight, as files store it
@@ -71,9 +71,9 @@ class FilePicker:
         )  # fmt: skip
         self.tensor = widgets.Dropdown(layout={"display": "none", "width": "auto"})
         self.widget = widgets.HBox([caption("your own data"), self.path, self.tensor])
-        self._changed, self._listed, self._is_listing = changed, "", False
-        for each in (self.path, self.tensor):
-            each.observe(lambda _: self._is_listing or self._changed(), "value")
+        self._listed, self._is_listing = "", False
+        self.path.observe(lambda _: changed(), "value")
+        self.tensor.observe(lambda _: None if self._is_listing else changed(), "value")
 
     @property
     def choice(self) -> tuple[str, str | None]:
@@ -87,10 +87,10 @@ class FilePicker:
 
     def read(self, axes: int | None) -> Tensor | None:
         """The chosen tensor. In a new file that is the first weight with so many axes."""
-        path = self.path.value.strip().strip("\"'")  # file managers copy paths in quotes
+        path = typed_path(self.path)
         if path != self._listed:
             self._list("", [], None)
-        opened: Any = load(os.path.expanduser(path)) if path else None
+        opened: Any = load(path) if path else None
         if opened is None or isinstance(opened, Tensor):
             return opened
         shapes = {name: entry.shape for name, entry in opened.entries.items() if entry.dtype}

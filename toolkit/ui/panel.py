@@ -27,8 +27,16 @@ def html(*classes: str) -> Any:
     return widgets.HTML(_dom_classes=["tex2jax_ignore", "mathjax_ignore", *classes])
 
 
+def dispose(widget: Any) -> None:
+    """The library keeps every widget, and all that its callbacks hold, until it is closed."""
+    for child in getattr(widget, "children", ()):
+        dispose(child)
+    for part in (widget, widget.layout, getattr(widget, "style", widget)):
+        part.close()
+
+
 class Panel:
-    """Subclasses set `widget`, and call `_start` with their work when a control moves."""
+    """Subclasses call `_arrange` with their widgets, and `_start` when a control moves."""
 
     widget: Any
 
@@ -39,6 +47,20 @@ class Panel:
         self.figure: Figure | None = None
         self.error: BaseException | None = None
         self._latest = Latest(self._ended)
+
+    def _arrange(self, *rows: Any) -> None:
+        """Work stops when its last view goes, as when the cell is run again."""
+        self.widget = widgets.VBox(rows, _view_count=0)
+        self.widget.observe(lambda change: None if change.new else self.stop(), "_view_count")
+
+    def stop(self) -> None:
+        """End a sweep within one config. Its rows stay."""
+        self._latest.cancel()
+
+    def close(self) -> None:
+        """Stop, remove the controls, and let go of the operands."""
+        self.stop()
+        dispose(self.widget)
 
     def _start(self, work: Callable[[Job], None]) -> None:
         self._latest.submit(work)
@@ -60,7 +82,7 @@ class Panel:
         if self.figure is None:  # what shows belongs to other settings
             self.picture.layout.display = "none"
         if error is not None:
-            words = f"<b>{type(error).__name__}:</b> {escape(str(error))}"
+            words = f"<b>{escape(type(error).__name__)}:</b> {escape(str(error))}"
             if not isinstance(error, ToolkitError):
                 trace = escape("".join(traceback.format_exception(error)))
                 words += f"<details><summary>Traceback</summary><pre>{trace}</pre></details>"

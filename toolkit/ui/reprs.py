@@ -28,11 +28,12 @@ def _table(rows: Iterable[Sequence[Any]], header: Sequence[str] = (), style: str
 
 
 def _corner(tensor: Tensor) -> np.ndarray:
-    """The first few values. Only the blocks that hold them are decoded, however large the rest."""
+    """The first few values. Only the blocks that hold them are decoded, and by no new kernel."""
     sizes = [1] * (tensor.ndim - 2) + [_ROWS, _COLUMNS][2 - min(tensor.ndim, 2) :]
-    whole = max(tensor.dtype.block_size, getattr(tensor.dtype, "group", None) or 1)
-    part = tensor[tuple(slice(-(-size // whole) * whole) for size in sizes)] if sizes else tensor
-    values = part.numpy()[tuple(map(slice, sizes))]
+    block = tensor.dtype.block_size if isinstance(tensor.dtype, Block) else 1
+    units = [max(axis.group, block if axis.stride == 1 else 1) for axis in tensor.layout.axes]
+    whole = tuple(slice(size + -size % unit) for size, unit in zip(sizes, units, strict=True))
+    values = tensor[whole].to("reference").numpy()[tuple(map(slice, sizes))]
     return values.reshape(-1, values.shape[-1] if sizes else 1)
 
 

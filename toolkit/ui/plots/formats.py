@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ...tuning.accuracy import compare
 from .style import COLOURS, SIZE, axes, legend, logarithmic, look, notice, text
 
 _PARTS = ("code", "scale", "offset", "group_scale", "sums", "group_offset")
-_MOST_CELLS = 2048
+_MOST_CELLS, _CHUNK = 2048, 1 << 15
 _TINTS = [0.5 + 0.5 * np.array(to_rgb(each)) for each in (*COLOURS, "#333333")]  # behind text
 
 
@@ -28,19 +28,31 @@ def _listed(dtypes: Any) -> list[DType]:
     return [as_dtype(each) for each in (dtypes if isinstance(dtypes, list | tuple) else [dtypes])]
 
 
+def _differences(got: Any, want: np.ndarray) -> Iterator[np.ndarray]:
+    """The finite ones, in parts that stay in cache."""
+    values = borrow(got).numpy().ravel()
+    for at in range(0, want.size, _CHUNK):
+        with np.errstate(invalid="ignore"):
+            part = values[at : at + _CHUNK].astype(float) - want[at : at + _CHUNK].astype(float)
+        if (finite := np.isfinite(part)).any():
+            yield part if finite.all() else part[finite]
+
+
 def errors(got: Any, want: Any, *, bins: int = 101, ax: Axes | None = None) -> Axes:
     """Histograms of `got - want`. `got` is a tensor or an array, or a mapping of names to them."""
     named = got if isinstance(got, Mapping) else {borrow(got).dtype.name: got}
     totals = {name: compare(each, want).relative_rmse for name, each in named.items()}
-    right, ax = borrow(want).numpy().astype(float).ravel(), axes(ax)
-    with np.errstate(invalid="ignore"):
-        found = {n: borrow(each).numpy().astype(float).ravel() - right for n, each in named.items()}
-    found = {name: each[np.isfinite(each)] for name, each in found.items()}
-    if not any(each.size for each in found.values()):
+    right, ax = borrow(want).numpy().ravel(), axes(ax)
+    sizes = [
+        float(abs(part).max()) for each in named.values() for part in _differences(each, right)
+    ]
+    if not sizes:
         return notice(ax, "There are no finite values to compare.")
-    reach = max(abs(each).max(initial=0) for each in found.values()) or 1
-    for i, (name, each) in enumerate(found.items()):
-        counts, edges = np.histogram(each, bins, (-reach, reach))
+    reach = (-max(sizes), max(sizes)) if any(sizes) else (-1, 1)
+    edges = np.histogram_bin_edges([], bins, reach)
+    for i, (name, each) in enumerate(named.items()):
+        parts = (np.histogram(part, bins, reach)[0] for part in _differences(each, right))
+        counts = sum(parts, np.zeros(len(edges) - 1, int))
         label = f"{text(name)}: {totals[name]:.2g}"
         ax.stairs(counts, edges, color=look(i)["color"], lw=1.4, label=label)
     logarithmic(ax.yaxis, [1, right.size])

@@ -44,11 +44,14 @@ class _Placer(Artist):
             tips = point + _WAYS * _REACH * unit
             middles = tips + np.clip(2 * _WAYS, -1, 1) * half
             low, high = (middles - half)[:, None], (middles + half)[:, None]
-            free = ~((low < highs) & (high > lows)).all(2).any(1)
+            near = ((low.min(0) < highs) & (high.max(0) > lows)).all(1)  # a crowd is mostly far
+            overlaps = (low < highs[near]) & (high > lows[near])
+            free = ~(overlaps[..., 0] & overlaps[..., 1]).any(1)
             free &= ((low >= ax.bbox.min) & (high <= ax.bbox.max)).all((1, 2))
-            gaps = np.hypot(*(np.clip(centres, low, high) - centres).T)  # from points to spots
-            own = np.hypot(*(np.clip(point, low[:, 0], high[:, 0]) - point).T)
-            free &= is_far | (gaps.min(0) >= own - 0.1)  # else it would seem to name another
+            for spot in np.flatnonzero(free & ~is_far):
+                each = np.vstack([point, centres])
+                gaps = np.hypot(*(np.clip(each, low[spot], high[spot]) - each).T)
+                free[spot] = gaps.min() >= gaps[0] - 0.1  # else it would seem to name another
             label.set_visible(bool(free.any()))
             if free.any():
                 spot = free.argmax()

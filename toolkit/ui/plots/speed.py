@@ -148,7 +148,8 @@ def pareto(
     if by is None:
         by = [name for name in results.varied if name not in (*label, x)]
         if math.prod(len(results.values(name)) for name in by) > _MOST_SERIES:
-            label, by = [*label, *by[1:]], by[:1]
+            few = [name for name in by if len(results.values(name)) <= _MOST_SERIES][:1]
+            label, by = [*label, *(name for name in by if name not in few)], few
     by, ax = results.columns(by), axes(ax)
     drawn = results.ok[np.isfinite(results.ok[[x, y]].astype(float)).all(axis=1)]
     if drawn.empty:

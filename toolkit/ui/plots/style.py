@@ -14,6 +14,7 @@ from matplotlib.axis import Axis, XAxis
 from matplotlib.container import Container
 
 from ...errors import BadType
+from ...tuning.operands import is_data
 
 # Okabe and Ito's palette, which stays distinct under every common colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#7A6F00")
@@ -41,13 +42,20 @@ def axes(ax: Axes | None, size: tuple[float, float] = SIZE, grid: bool = True) -
     return ax
 
 
-def text(value: Any, most: int = 48) -> str:
-    """A value as a label. Matplotlib would typeset what lies between dollar signs."""
+def name_of(value: Any) -> str:
     if isinstance(value, tuple):
-        value = "×".join(map(str, value))
-    words = f"{value:g}" if isinstance(value, float) else "default" if value is None else str(value)
+        return "×".join(map(str, value))
+    if is_data(value) and value.size > 4:
+        return f"{value.dtype} {name_of(value.shape)}"
+    return getattr(value, "__name__", None) or str(value)
+
+
+def text(value: Any, most: int = 48) -> str:
+    """A value as a label. Matplotlib would typeset `$...$`, and keep `_name` out of legends."""
+    words = f"{value:g}" if isinstance(value, float) else name_of(value)
+    words = "default" if value is None else words
     words = words if len(words) <= most else f"{words[: most // 2]}…{words[1 - most // 2 :]}"
-    return words.replace("$", r"\$")
+    return "\u200b" * words.startswith("_") + words.replace("$", r"\$")
 
 
 def number(value: float, _: Any = None) -> str:

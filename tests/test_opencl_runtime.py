@@ -1,6 +1,8 @@
 """Drivers, buffers and launches; and devices that do less than the one at hand."""
 
 import copy
+import os
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -159,3 +161,23 @@ def test_a_column_is_read_without_its_matrix(on, monkeypatch):
     monkeypatch.setattr(memory, "download", lambda *a: sizes.append(a[3] - a[2]) or download(*a))
     same(tk.asarray(values, device="opencl")[::-1, 5].numpy(), values[::-1, 5])
     assert sizes == [4 * len(values)]
+
+
+PINNING = """
+import os
+from toolkit.backends.opencl import drivers
+if {confined}:
+    os.sched_setaffinity(0, [os.cpu_count() - 1])
+drivers.hardware()
+assert "POCL_AFFINITY" not in os.environ
+cores = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
+print(len({{min(each) for each in cores if len(each) == 1}}))
+"""
+
+
+@pytest.mark.parametrize("confined", [False, True])
+def test_pocl_pins_its_threads_only_to_our_cores(confined, on):
+    if on.builder is not PoclBuilder or not drivers._may_pin():
+        pytest.skip("not PoCL on a whole Linux machine")
+    found = subprocess.check_output([sys.executable, "-c", PINNING.format(confined=confined)])
+    assert int(found) == (1 if confined else os.cpu_count())

@@ -16,26 +16,28 @@ from . import permutes
 from .opencl import OpenCLBuilder, address, spell
 from .value import BOOL, F32, U8, U16, Pointer, Type, Value
 
+_IF_HALVES = """#if (defined(__F16C__) || defined(__aarch64__)) && __clang_major__ >= 15
+typedef _Float16 halves __attribute__((ext_vector_type(8)));"""
 # Each has an instruction's spelling, and a portable one. PoCL may not know the processor.
 _HELPERS = {
-    "from_half": """#ifdef __F16C__
-#define from_half(h) __builtin_ia32_vcvtph2ps256(__builtin_astype(h, short8))
+    "from_half": f"""{_IF_HALVES}
+#define from_half(h) __builtin_convertvector(__builtin_astype(h, halves), float8)
 #else
 float8 __attribute__((overloadable)) vload_half8(size_t, const __private half*);
-#define from_half(h) ({ ushort8 held = h; vload_half8(0, (__private half*)&held); })
+#define from_half(h) ({{ ushort8 held = h; vload_half8(0, (__private half*)&held); }})
 #endif""",
-    "to_half": """#ifdef __F16C__
-#define to_half(x) __builtin_astype(__builtin_ia32_vcvtps2ph256(x, 0), ushort8)
+    "to_half": f"""{_IF_HALVES}
+#define to_half(x) __builtin_astype(__builtin_convertvector(x, halves), ushort8)
 #else
 void __attribute__((overloadable)) vstore_half8_rte(float8, size_t, __private half*);
-#define to_half(x) ({ ushort8 held; vstore_half8_rte(x, 0, (__private half*)&held); held; })
+#define to_half(x) ({{ ushort8 held; vstore_half8_rte(x, 0, (__private half*)&held); held; }})
 #endif""",
-    "permd": """#ifdef __AVX2__
+    "permd": """#if defined(__AVX2__) && __has_builtin(__builtin_ia32_permvarsi256)
 #define permd(t, i) __builtin_ia32_permvarsi256(t, i)
 #else
 #define permd(t, i) ({ int8 r; for (int n = 0; n < 8; n++) r[n] = t[i[n] & 7]; r; })
 #endif""",
-    "pshuf_b": """#ifdef __AVX2__
+    "pshuf_b": """#if defined(__AVX2__) && __has_builtin(__builtin_ia32_pshufb256)
 typedef char char32 __attribute__((ext_vector_type(32)));
 #define pshuf_b(t, i) __builtin_astype( \\
     __builtin_ia32_pshufb256(__builtin_astype(t, char32), __builtin_astype(i, char32)), uchar32)

@@ -16,17 +16,19 @@ from typing import Any
 
 import numpy as np
 
-from ...kernel import BOOL, I64, Index, Pointer, Value, isa
+from ...kernel import BOOL, I32, I64, Index, Pointer, Value, isa
 from ...kernel.llvm import LLVMBuilder, operand
 from .jit import Kernel
 
 MAX_THREADS = 256
 KERNEL, TASKS, THREADS, SCALARS = range(4)  # a job's words
-_STATE, _LOCK, _JOB, _ARRAYS, _NEXT, _END = range(6)  # a slot's words
+_STATE, _LOCK, _JOB, _ARRAYS, _NEXT, _END, _THREAD = range(7)  # a slot's words
 _SLOT_WORDS = 16  # two cache lines, so that the prefetcher does not pair neighbours
 _IDLE, _POSTED, _RUNNING, _ASLEEP = range(4)
 _SPINS_BEFORE_SLEEP, _SPINS_PER_YIELD = 1 << 14, 1 << 10
+_CORE_WORDS = 16  # in a cpu_set_t
 
+_libc = ctypes.CDLL(None)
 _api = ctypes.pythonapi  # its locks and threads are portable, and need no GIL
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", _api))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
@@ -59,11 +61,22 @@ class _Atomics(LLVMBuilder):
         pair = self.emit(f"cmpxchg {operand(at)}, i64 {old}, i64 {new} acq_rel acquire")
         return self.emit(f"extractvalue {{i64, i1}} {pair.ref}, 1", BOOL)
 
-    def invoke(self, function: Any, *args: Index) -> None:
+    def invoke(self, function: Any, *args: Index) -> Value:
         if not isinstance(function, Value):
             function = self.constant(ctypes.cast(function, ctypes.c_void_p).value, I64)
         arguments = ", ".join(operand(self.to_index(arg)) for arg in args)
-        self.statement(f"call void {self.pointer(function, I64).ref}({arguments})")
+        return self.emit(f"call i32 {self.pointer(function, I64).ref}({arguments})", I32)
+
+    def wake(self, slot: Pointer) -> None:
+        """Linux often wakes a thread on its waker's core, and leaves it there for milliseconds."""
+        if hasattr(_libc, "pthread_setaffinity_np") and hasattr(os, "sched_getaffinity"):
+            cores, size = self.array(I64, _CORE_WORDS), 8 * _CORE_WORDS
+            address = self.emit(f"ptrtoint {operand(cores)} to i64")
+            here = self.invoke(_libc.sched_getcpu).cast(I64)
+            with self.when(self.invoke(_libc.sched_getaffinity, 0, size, address).eq(0)):
+                cores[here // 64 % _CORE_WORDS] &= ~(1 << here % 64)
+                self.invoke(_libc.pthread_setaffinity_np, slot[_THREAD], size, address)
+        self.invoke(_api.PyThread_release_lock, slot[_LOCK])
 
     def wait(self, at: Pointer, state: int, limit: int) -> None:
         """Spin until a word has that state, at most `limit` times."""
@@ -75,7 +88,7 @@ class _Atomics(LLVMBuilder):
                 if isa.HOST_ARCH == "x86_64":
                     self.intrinsic("x86.sse2.pause", None)
                 with self.when((spins.value % _SPINS_PER_YIELD).eq(0)):
-                    self.invoke(ctypes.CDLL(None).sched_yield)
+                    self.invoke(_libc.sched_yield)
 
     def run_task(self, job: Value, arrays: Value, task: Value, previous: Value, me: Index) -> None:
         kernel = self.pointer(job, I64)[KERNEL]
@@ -135,7 +148,7 @@ def runner() -> Callable[[int, tuple[np.ndarray, ...]], None]:
             slot[_NEXT], slot[_END] = tasks * thread // threads, tasks * (thread + 1) // threads
         for thread in k.range(1, threads):
             with k.when(k.update("xchg", k.slot(thread) + _STATE, _POSTED).eq(_ASLEEP)):
-                k.invoke(_api.PyThread_release_lock, k.slot(thread)[_LOCK])
+                k.wake(k.slot(thread))
         k.share_work(job, arrays, 0)
         for thread in k.range(1, threads):
             state = k.slot(thread) + _STATE
@@ -153,7 +166,7 @@ def grow(threads: int) -> None:
         while _size < threads:
             _slots[_size, _LOCK] = lock = _new_lock()
             _acquire(lock, 1)
-            _start(_worker(), _size)  # if the system refuses, the others take over its tasks
+            _slots[_size, _THREAD] = _start(_worker(), _size)  # if refused, others do its tasks
             _size += 1
 
 

@@ -102,7 +102,21 @@ def test_random_geometry(types, each_isa):
         assert error(got, by_definition(wide(x), dense, **options)) <= limit
 
 
-@pytest.mark.parametrize("shape", [(2, 7, 10, 19, 21), (1, 3, 3, 32, 32)])
+@pytest.mark.parametrize("taps", [2, 5, 9])
+def test_depthwise_integers_at_every_edge(taps):
+    rng = np.random.default_rng(taps)
+    codes, w = operand(rng, "int8", (2, 5, 21, 35)), operand(rng, "int8", (2, taps, 35))
+    x = guarded(
+        tk.frombuffer(codes.numpy(), tk.affine("int8", scale=1, zero_point=-9), codes.shape)
+    )
+    dense = np.einsum("ijc,cd->cijd", wide(w), np.eye(35))
+    for stride, pad, pixels in ((1, (1, 2), 4), (2, (3, 30), 3), (3, (0, 1), 2)):
+        options = {"stride": (1, stride), "padding": [(3, 0), pad], "dilation": (1, 1)}
+        got = tk.depthwise_conv2d(x, w, dtype="int32", config={"pixels": pixels}, **options)
+        np.testing.assert_array_equal(got, by_definition(wide(x), dense, **options))
+
+
+@pytest.mark.parametrize("shape", [(2, 7, 10, 19, 21), (1, 3, 3, 32, 32), (1, 4, 5, 261, 17)])
 @pytest.mark.parametrize("types", ["uint8 uint8", "float32 float16"])
 def test_winograd(types, shape):
     rng, (x_type, w_type) = np.random.default_rng(4), types.split()
@@ -113,7 +127,7 @@ def test_winograd(types, shape):
         x = tk.frombuffer(x.numpy(), tk.affine(x_type, scale=1, zero_point=shift), x.shape)
     for config in ({}, {"mr": 3, "mc": 7, "nc": 1, "threads": 3}):
         options = {"precision": "high", "config": {"family": "winograd"} | config}
-        got = tk.conv2d(guarded(x), w, padding=padding, **options)
+        got = tk.conv2d(guarded(x), w, padding=padding, dtype="int32" if shift else None, **options)
         assert error(got, want) <= (0 if shift else 3e-6)
 
 

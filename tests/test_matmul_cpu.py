@@ -10,7 +10,7 @@ from products import BOUNDS, error, guarded, operand, wide
 
 import toolkit as tk
 from toolkit import plans
-from toolkit.backends.cpu import jit, runtime, schemes
+from toolkit.backends.cpu import jit, matmul, runtime, schemes
 from toolkit.backends.cpu.defaults import configure
 from toolkit.backends.cpu.gemm import gemm
 from toolkit.dtypes import Block
@@ -86,7 +86,63 @@ def test_matrix_units_in_emulation(a, b, precision, restore_isa):
 def test_every_block_format(name):
     rng = np.random.default_rng(0)
     w = operand(rng, name, (19, 512))
-    check(operand(rng, "float32", (16, 512)), w, "fast")
+    check(x := operand(rng, "float32", (16, 512)), w, "fast")
+    singly = [tk.matmul(row, guarded(w).T, precision="fast").numpy() for row in x]
+    assert error(singly, wide(x) @ wide(w).T) < BOUNDS["fast"]
+
+
+@pytest.mark.parametrize(("name", "depth"), [("q4_0", 96), ("q8_0", 576), ("q6_k", 512)])
+def test_a_few_rows_by_borrowed_blocks(name, depth, each_isa):
+    rng = np.random.default_rng(depth)
+    x, w = operand(rng, "float16", (3, 5, depth)), guarded(operand(rng, name, (3, 70, depth)))
+    with plans.recording() as launched:
+        got = tk.matmul(guarded(x), w.transpose(0, 2, 1), precision="fast", dtype="float32")
+    assert launched[0].config["family"] == "direct"
+    assert 1e-4 < error(got, wide(x) @ wide(w).transpose(0, 2, 1)) < 8e-3
+
+
+@pytest.mark.parametrize("extremes", [(-64, 64), (-65, 0), (0, 65)])
+def test_weights_of_seven_bits_and_just_past_them(extremes, each_isa):
+    x, codes = np.full((9, 70), 255, "u1"), np.resize(np.array(extremes, "i1"), (70, 20))
+    w = tk.asarray(codes)
+    np.testing.assert_array_equal(x @ w, x.astype(int) @ codes)
+    w[:, 0] = codes[:, 0] = -128
+    np.testing.assert_array_equal(x @ w, x.astype(int) @ codes)
+
+
+@pytest.mark.parametrize(
+    ("types", "shape", "depth"),
+    [
+        ("float32 float32", (2, 5, 11), 20001),
+        ("float32 q4_k", (1, 2, 9), 20480),
+        ("uint8 int8", (1, 6, 7), 150000),
+        ("int16 int16", (1, 1, 1), 300000),
+    ],
+)
+def test_long_sums_go_by_slabs(types, shape, depth):
+    rng, (batches, m, n), (a, b) = np.random.default_rng(0), shape, types.split()
+    x, w = operand(rng, a, (batches, m, depth)), operand(rng, b, (n, depth))
+    bias, exact = np.arange(n), "int" in a
+    got = tk.matmul(guarded(x), guarded(w).T, bias=bias, alpha=2, dtype="int64" if exact else None)
+    assert error(got, 2 * wide(x) @ wide(w).T + bias) <= (0 if exact else 3e-6)
+
+
+def test_a_tall_matrix_by_itself_takes_little_room():
+    x = np.ones((400_000, 24), "f4")
+    tk.matmul(x[:100_000].T, x[:100_000])
+    tracemalloc.start()
+    assert (tk.matmul(x.T, x, config={"threads": 2}).numpy() == len(x)).all()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes // 16
+
+
+def test_a_long_product_goes_in_rounds(monkeypatch):
+    monkeypatch.setattr(matmul, "_PRODUCTS_PER_ROUND", 1)
+    rng, config = np.random.default_rng(0), {"mc": 7, "nc": 16, "threads": 2}
+    x, w = operand(rng, "float32", (41, 33)), operand(rng, "float32", (83, 33))
+    assert len(plan_of(x, w, config=config)._jobs) > 2
+    check(x, w, "highest", config)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 50])
@@ -117,6 +173,11 @@ def test_numpy_operands_in_both_orders(m, n, k, each_isa):
 def test_extreme_bytes_do_not_saturate(rows, each_isa):
     x, w = np.full((rows, 999), 255, "u1"), tk.asarray(np.full((999, 20), -128, "i1"))
     assert ((x @ w).numpy() == -999 * 255 * 128).all()
+
+
+def test_a_spike_in_both_operands_does_not_overflow_their_sum():
+    x, w = np.eye(30, 512, dtype="f4"), np.eye(30, 512, 2, dtype="f4") + np.eye(30, 512, dtype="f4")
+    assert error(tk.matmul(x, w.T, precision="fast"), x.astype("f8") @ w.T) < 1e-4
 
 
 @pytest.mark.parametrize("precision", BOUNDS)
@@ -168,13 +229,13 @@ def test_a_long_integer_dot_product_is_exact_and_copies_nothing():
     assert tk.matmul(shifted, shifted, dtype="int64").item() == want
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < x.nbytes // 10 and not shifted.packed
+    assert peak < x.nbytes // 10 and sum(x.nbytes for x in shifted.packed.values()) < 100
 
 
 def test_changing_shapes_reuse_kernels():
     rng, sources = np.random.default_rng(0), set()
     for m, n, k in rng.integers(100, 130, (200, 3)):
-        sources.add(plan_of(np.ones((m, k), "f4"), np.ones((n, k), "f4"))._job.code)
+        sources.add(plan_of(np.ones((m, k), "f4"), np.ones((n, k), "f4"))._jobs[0].code)
     assert len(sources) < 10
 
 

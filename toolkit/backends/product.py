@@ -78,6 +78,7 @@ class Product:
     window: Window | None = None
     bound: float = math.inf  # no integer sum, or part of one, is larger
     keeps: bool = True  # whether `b` has a `packed` dictionary; if not, it may change between calls
+    seven_bits: bool = False  # whether `b` is known to be int8 codes from -64 to 64
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -118,9 +119,14 @@ class Product:
         return values
 
 
-def keep(packed: dict[Any, Any], key: Any, copy: Any, room: float) -> None:
-    """Add a copy to those that a tensor keeps. The oldest go, where all would exceed `room`."""
-    room -= copy.nbytes
+def shares_batches(side: Layout) -> bool:
+    """Whether all batches of an operand are the same matrix."""
+    return all(axis.size == 1 or axis.stride == axis.scale_stride == 0 for axis in side.axes[:-2])
+
+
+def keep(packed: dict[Any, Any], key: Any, copy: Any, own: int, times: int = 3) -> None:
+    """Add a copy to those that a tensor keeps. The oldest go, past `times` its `own` bytes."""
+    room = max(times * own, 1 << 20) - copy.nbytes
     for other, older in reversed(list(packed.items())):
         if (room := room - older.nbytes) < 0:
             packed.pop(other, None)

@@ -144,7 +144,7 @@ class Affine(DType):
         if self.rounding == "even" and storage.bits < 32:
             rounder = k.constant(ROUNDER, F32)
             excess = rounder.view(I32) if zero_point is None else rounder.view(I32) - zero_point
-            return storage.saturate((k.max(steps, -(2.0**22)) + rounder).view(I32) - excess)
+            return storage.saturate(k.max((steps + rounder).view(I32), 0) - excess)
         code = to_integer(steps, self.rounding)
         if storage.bits == 32:  # float32 holds every narrower code exactly
             code = k.clip(code, -(2.0**33), 2.0**33).cast(I64)

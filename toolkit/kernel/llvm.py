@@ -276,7 +276,7 @@ class LLVMBuilder(Builder):
 
     def pin(self, value: Value) -> Value:
         width = 4 * self.isa.lanes // value.type.itemsize
-        if value.lanes <= width or not self.isa.has("avx2"):
+        if value.lanes < width or not self.isa.has("ssse3"):
             return value
         call = f'call {spell(value.type, width)} asm sideeffect "", "=v,0"'
         parts = (value[at : at + width] for at in range(0, value.lanes, width))
@@ -301,9 +301,19 @@ class LLVMBuilder(Builder):
         elif value.lanes == 1:
             with self.when(count > 0):
                 self.store(pointer, value, None)
+        elif value.type.itemsize < 4 and value.lanes > 4 and not self.isa.has("avx512bw"):
+            self._store_in_pieces(pointer, value, self.clip(count, 0, value.lanes))
         else:
             mask = self._mask(value.lanes, count)
             self.intrinsic(f"masked.store.{_suffix(value)}.p0", None, value, pointer, "i32 1", mask)
+
+    def _store_in_pieces(self, pointer: Pointer, value: Value, count: Value) -> None:
+        """With no mask for such lanes, LLVM would branch for each. This does for each bit."""
+        held = self.array(value.type, value.lanes)
+        held.store(0, value)
+        for size in (1 << bit for bit in range(value.lanes.bit_length())):
+            with self.when((count & size).ne(0)):
+                pointer.store(count & -2 * size, held.load(count & -2 * size, size))
 
     def lookup(self, values: np.ndarray, index: Value) -> Value:
         if self.isa.has("avx2") and permutes.fits(values, index, self.isa.lanes):

@@ -8,11 +8,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.product import Window
+from ..backends.product import Window, keep
 from ..backends.reference.storage import per_element
 from ..dtypes import Affine
 from ..dtypes import dtype as as_dtype
@@ -32,6 +32,14 @@ _DEFAULTS = {
     if name not in ("a", "b", "bias")
 }
 _WEIGHTS = {2: "[out, height, width, in]", 3: "[out, depth, height, width, in]"}
+
+
+class _Phase(NamedTuple):
+    """Outputs a stride apart meet the same taps, so they make a product with no zeros."""
+
+    taps: tuple[slice, ...]
+    outputs: tuple[slice, ...]
+    pads: tuple[tuple[int, int], ...]
 
 
 def _frozen(value: Any) -> Any:
@@ -202,11 +210,9 @@ def transpose_conv2d(
     """Input `i` and tap `t` add to output `i * stride + before + t`; a negative pad crops."""
     (x, w), geometry = operands(x, w), (_frozen(stride), _frozen(out_pad), None)
     if w.ndim == 4 and x.device != "reference" and options.get("out") is None:
-        window = _window(x.layout, w.shape[1:3], *geometry)
-        sizes = zip(window.stride, window.taps, window.outputs, strict=True)
-        splits = max(window.stride) > 1 and all(step <= min(rest) for step, *rest in sizes)
-        if splits and _varies_by_channel_only(w, bias, options.get("dtype")):
-            return _by_phases(x, w, bias, window, options)
+        size, phases = _phases(x.layout, w.shape[1:3], *geometry[:2])
+        if phases and _varies_by_channel_only(w, bias, options.get("dtype")):
+            return _by_phases(x, w, bias, size, phases, options)
     return _dense(2, x, w, bias, geometry, options)
 
 
@@ -219,25 +225,36 @@ def _varies_by_channel_only(w: Tensor, bias: Any, dtype: Any) -> bool:
     return _flattens(w.layout, 1) and (bias is None or borrow(bias).ndim < 2)
 
 
-def _by_phases(x: Tensor, w: Tensor, bias: Any, window: Window, options: Any) -> Tensor:
-    """Outputs a stride apart meet the same taps, so each such phase is a product with no zeros."""
-    result, kept = None, {} if w.packed is None else w.packed
-    for phase in np.ndindex(window.stride):
-        taps, places, pads = [slice(None)], [slice(None)], []
+@functools.lru_cache(maxsize=256)
+def _phases(x: Layout, taps: Shape, stride: Any, pad: Any) -> tuple[Shape, list[_Phase]]:
+    """The outputs, and their phases unless those would not pay or some would be empty."""
+    window, phases = _window(x, taps, stride, pad, None), []
+    sizes = zip(window.stride, taps, window.outputs, strict=True)
+    splits = max(window.stride) > 1 and all(step <= min(rest) for step, *rest in sizes)
+    for phase in np.ndindex(window.stride) if splits else ():
+        own, places, pads = [slice(None)], [slice(None)], []
         for axis, (first, step) in enumerate(zip(phase, window.stride, strict=True)):
             shift, tap = divmod(first - window.before[axis], step)
-            reach = x.shape[axis + 1] - 1 + len(range(tap, window.taps[axis], step))
+            reach = x.shape[axis + 1] - 1 + len(range(tap, taps[axis], step))
             pads.append((-shift, len(range(first, window.outputs[axis], step)) - reach + shift))
-            taps.append(slice(tap, None, step))
+            own.append(slice(tap, None, step))
             places.append(slice(first, None, step))
-        view = w[tuple(taps)]
+        phases.append(_Phase(tuple(own), tuple(places), tuple(pads)))
+    return window.outputs, phases
+
+
+def _by_phases(
+    x: Tensor, w: Tensor, bias: Any, size: Shape, phases: list[_Phase], options: Any
+) -> Tensor:
+    result, kept = None, {} if w.packed is None else w.packed
+    for taps, places, pads in phases:
+        view = w[taps]
         if (filters := kept.get(key := (view.layout, "phase"))) is None:
-            filters = kept[key] = copied(view, w.device)
-        part = _dense(2, x, filters, bias, (1, tuple(pads), None), options)
+            keep(kept, key, filters := copied(view, w.device), w.nbytes)
+        part = _dense(2, x, filters, bias, (1, pads, None), options)
         if result is None:
-            shape = (len(x), *window.outputs, len(w))
-            result = empty(part.dtype, contiguous(part.dtype, shape, x.device))
-        outputs.copy_codes(part, result[tuple(places)])
+            result = empty(part.dtype, contiguous(part.dtype, (len(x), *size, len(w)), x.device))
+        outputs.copy_codes(part, result[places])
     assert result is not None
     return result
 

@@ -39,7 +39,8 @@ def _matmul(a: Layout, b: Layout) -> Arranged:
         raise BadValue(f"the batch axes of {shapes} do not broadcast") from None
     # Kernels keep `b` packed and run their lanes along it: the weight or the long side goes there.
     quantized = [not is_float(side.dtype) for side in (a, b)]
-    swapped = quantized[0] if quantized[0] != quantized[1] else n == 1 and m > 1
+    slim = m > 1 if n == 1 else n <= 4 < m // 4 and k >= 64
+    swapped = quantized[0] if quantized[0] != quantized[1] else slim
 
     def arrange(place: Layout) -> Layout:
         axes = list(place.axes) + [_ONE] * (not has_columns)

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .. import backends, plans
-from ..backends.product import Product, Window
+from ..backends.access import storage
+from ..backends.product import Product, Window, shares_batches
 from ..dtypes import Affine, Scalar
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT64
 from ..errors import BadType, BadValue, Overflow
-from ..kernel import I32
+from ..kernel import I8, I32
 from ..layout import Layout, Shape, coalesce, contiguous
 from ..tensor import Tensor
 from . import cast, elementwise, outputs
 from .product_types import Options, Typing, resolve
 from .storage import borrow, empty, operands
+
+_Owner: TypeAlias = tuple[bool, bool]  # a product's `keeps` and `seven_bits`
 
 
 class Arranged(NamedTuple):
@@ -40,6 +43,18 @@ class _Call(NamedTuple):
     swapped: bool
     in_place: bool  # whether the kernel writes to the caller's `out`
     allocate: Callable[[str, int], Any]
+
+
+def _owner(weight: Tensor) -> _Owner:
+    """Models made for AVX2 keep to 7 bits, on which its byte product cannot saturate."""
+    kept, place = weight.packed, weight.layout
+    if kept is None or place.dtype.bits != 8 or place.device != "cpu":
+        return kept is not None, False
+    if (seven_bits := kept.get("seven bits")) is None:
+        codes = weight.buffers[0].view(I8)
+        fits = codes.min(initial=0) >= -64 and codes.max(initial=0) <= 64
+        seven_bits = kept["seven bits"] = np.bool_(fits and storage(place.dtype).name == "int8")
+    return True, bool(seven_bits)
 
 
 def _options(alpha: Any, beta: Any, formula: Any, dtype: Any, *rest: Any) -> Options:
@@ -63,7 +78,7 @@ def _stretched(bias: Layout, shape: Shape) -> Layout:
 def _fewest_batches(a: Layout, b: Layout, out: Layout, bias: Layout | None) -> list[Any]:
     """Merge batch axes; where all batches share one `b`, they become more rows."""
     rowwise = [a, out] if bias is None else [a, out, bias]
-    if all(axis.size == 1 or axis.stride == axis.scale_stride == 0 for axis in b.axes[:-2]):
+    if shares_batches(b):
         flat = coalesce(rowwise, keep=1)
         if len(flat[0].axes) == 2:
             return [flat[0], b.with_axes(b.axes[-2:]), *flat[1:], None][:4]
@@ -80,7 +95,7 @@ def _prepare(
     bias: Layout | None,
     out: Layout | None,
     apart: bool,
-    owners: tuple[bool, bool],
+    owners: tuple[_Owner, _Owner],
     settings: tuple[Any, ...],
     chosen: plans.Choices,
 ) -> _Call:
@@ -103,12 +118,13 @@ def _prepare(
         a, b, rows, bias = _fewest_batches(a, b, rows, bias)
     product = Product(
         a, b, rows, bias, typing.epilogue, options.precision,
-        options.alpha, options.beta, window, typing.bound, owners[not swapped],
+        options.alpha, options.beta, window, typing.bound, *owners[not swapped],
     )  # fmt: skip
     m, n, k, batches = product.sizes
     forms = [f"{name}={at.dtype} {_order(at)}" for name, at in product.layouts.items()]
     details = [options.precision, options.requantize, options.activation, window]
     details += [] if product.keeps else ["b is borrowed"]
+    details += ["b has 7 bits"] * product.seven_bits
     problem = plans.Problem(
         arranger.__name__.strip("_"),
         "; ".join([*forms, *(str(detail) for detail in details if detail is not None)]),
@@ -152,7 +168,7 @@ def run(
         plan, typing, place, swapped, in_place, allocate = _prepare(
             arranger, geometry, a.layout, b.layout, None if bias is None else bias.layout,
             None if target is None else target.layout, apart,
-            (a.packed is not None, b.packed is not None), settings, plans.choices(config),
+            ((a.packed is not None, False), _owner(b)), settings, plans.choices(config),
         )  # fmt: skip
     except TypeError:
         _require_hashable(settings)

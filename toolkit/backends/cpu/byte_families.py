@@ -13,12 +13,7 @@ from ..operands import Operands
 from . import simd
 from .code_panels import CodePanel
 from .families import Family, Sums
-from .panels import (
-    BYTES,
-    UNIT,
-    DensePanel,
-    magnitude,
-)
+from .panels import BYTES, UNIT, DensePanel, magnitude
 
 
 def _shifted_zero_point(tensor: Access, run: Run, shift: int) -> Value | None:
@@ -27,6 +22,12 @@ def _shifted_zero_point(tensor: Access, run: Run, shift: int) -> Value | None:
     if zero_point is None:
         return tensor.k.constant(shift, I32) if shift else None
     return zero_point + shift
+
+
+def to_bytes(k: LLVMBuilder, values: Value) -> tuple[Value, Value]:
+    """A scale, and codes from -127 to 127."""
+    largest = k.max(k.fold(k.max, magnitude(values)), 1 << 26).view(F32)
+    return largest * (1 / 127), simd.rounded(k, values, 127 / largest)
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,11 @@ class Bytes(Family):
         zero = self._zero_points(operands, Run([0, 0]))[0]
         return k.constant(0, I8) if zero is None else zero.cast(I8)
 
-    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer, length: Value) -> None:
         b, lanes = operands.b.dtype, self.panel.lanes
         if storage(b).max > 127 or (isinstance(b, Affine) and not b.symmetric):
             total = k.variable(k.constant(0, I32, lanes))
-            for at in k.range(0, operands.K, self.run):
+            for at in k.range(0, length, self.run):
                 dots = simd.ByteDots(k, total.value, 255, 1)
                 dots.add((row + at).view(I32).load(0, lanes), k.constant(0x01010101, I32, lanes))
                 total.value = dots.total()
@@ -91,11 +92,10 @@ class Bytes(Family):
             total.value = dot.total()
 
     def corrected(
-        self, operands: Operands, run: Run, sums: Value, row: Pointer, panel: Pointer
+        self, operands: Operands, run: Run, sums: Value, row: Pointer, columns: Value
     ) -> Value:
         a_zero, b_zero = self._zero_points(operands, run)
         if a_zero is not None:
-            columns = panel.view(I32).load(0, self.panel.lanes)
             sums -= a_zero * (
                 columns if b_zero is None else columns - b_zero * operands.K.cast(I32)
             )
@@ -124,14 +124,13 @@ class ScaledBytes(Family):
     def pack(self, k: LLVMBuilder, operands: Operands, run: Run, to: Pointer) -> None:
         assert self.panel.integers
         values, group = operands.a.values(run).cast(F32), self.panel.group
-        largest = k.max(k.fold(k.max, magnitude(values)), 1 << 26).view(F32)
-        scale, codes = largest * (1 / 127), simd.rounded(k, values, 127 / largest)
+        scale, codes = to_bytes(k, values)
         to[0] = scale
         if self.wide:
             order = [quad + i for quad in range(0, UNIT, 4) for i in (0, 2, 1, 3)]
             (to + 3).view(I16).store(0, k.clip(codes, -(2**15), 2**15 - 1).cast(I16).shuffle(order))
         else:  # saturating is the cheaper way to narrow
-            (to + 3).view(I8).store(0, k.clip(codes, -128, 127).cast(I8))
+            (to + 3).view(I8).store(0, k.saturate(codes, I8))
         for i in range(UNIT // group):
             total = k.fold(Value.__add__, codes[i * group : (i + 1) * group])
             extra = (total * -self.panel.integers.bias).view(F32)

@@ -20,7 +20,7 @@ from ...dtypes.levels import Codebook, Floats, Levels, Uniform
 from ...dtypes.scalar import BFLOAT16, FLOAT32
 from ...kernel import F32, I32, U8, Index, Pointer, Type, Value
 from ...kernel.llvm import LLVMBuilder
-from ..access import Form, Run
+from ..access import Access, Form, Run
 from . import simd
 from .panels import UNIT, Panel, Source
 
@@ -40,6 +40,9 @@ class Integers(NamedTuple):
     step: float
     top: int
     table: tuple[int, ...] = ()
+
+    def bytes(self, k: LLVMBuilder, codes: Value) -> Value:
+        return simd.byte_lookup(k, self.table, codes) if self.table else codes
 
 
 @dataclass(frozen=True)
@@ -142,8 +145,7 @@ class CodePanel(Panel):
 
     def bytes(self, k: LLVMBuilder, panel: Pointer, at: Value, quad: int) -> Value:
         assert self.integers
-        codes, table = self.codes(panel, at, quad), self.integers.table
-        return simd.byte_lookup(k, table, codes) if table else codes
+        return self.integers.bytes(k, self.codes(panel, at, quad))
 
     def byte_scales(self, panel: Pointer, at: Value, group: int) -> tuple[Value, Value | None]:
         """A value is `byte * scale + offset`, or without an offset, `(byte - bias) * scale`."""
@@ -182,7 +184,7 @@ class CodePanel(Panel):
                 for group in range(UNIT // self.group):
                     for part, place in self._places(to, at - source.origin, group):
                         place[column] = _read_part(source, part, runs[group]).cast(part.type)
-                codes = k.join([_read_codes(source, run) for run in runs]).view(I32)
+                codes = k.join([read_codes(source.b, run) for run in runs]).view(I32)
                 for plane, width in enumerate(self.planes):
                     where = [
                         list(self._quad(to, at - source.origin, quad))[plane] for quad in range(8)
@@ -195,9 +197,9 @@ class CodePanel(Panel):
                         where[word * 8 // width][0][column] = bits[word]
 
 
-def _read_codes(source: Source, run: Run) -> Value:
+def read_codes(b: Access, run: Run) -> Value:
     """As unsigned bytes."""
-    b, dtype = source.b, source.b.dtype
+    dtype = b.dtype
     if isinstance(dtype, Affine):
         return (b.words(run).cast(I32) - dtype.storage.min).cast(U8)
     assert isinstance(dtype, Block)

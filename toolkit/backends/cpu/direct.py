@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import product as pairs
 
 from ... import plans
-from ...kernel import Index, Value, Variable
+from ...dtypes import Block
+from ...kernel import F32, Index, Value, Variable
 from ...kernel.isa import Isa
 from ...kernel.llvm import LLVMBuilder
 from ..access import Run
 from ..operands import Operands, unravel
 from ..product import Product, Shapeless
-from . import runtime, workspace
+from . import runtime, schemes, workspace
+from .code_panels import Integers
+from .direct_codes import CodeDots
 from .pool import MAX_THREADS
 from .workspace import area, round_up
 
@@ -26,7 +30,8 @@ _VALUES_PER_THREAD = 50_000
 def applies(product: Product, isa: Isa) -> bool:
     b = product.shapeless.b
     readable = b.strides[-1] == 1 or (b.strides[-2] == 1 and b.dtype.block_size == 1)
-    few = product.sizes[0] <= _MOST_ROWS and not product.window
+    most = _MOST_ROWS * (2 if _bytewise(product, isa) else 1)
+    few = product.sizes[0] <= most and not product.window
     return few and readable and (product.epilogue.sums.kind == "f" or product.sizes[1] < 4)
 
 
@@ -102,15 +107,42 @@ def _scaled_rows(
             operands.finish(Run([*batch, i, n], -1, lanes, stop - n), results)
 
 
-def _kernel(k: LLVMBuilder, product: Shapeless, rows: int, columns: int) -> None:
+def _task(k: LLVMBuilder, product: Shapeless) -> tuple[Operands, list[Value], Value, Value]:
+    """The operands, the batch, and a range of columns."""
     operands, nc = Operands(k, product), k.parameter("nc")
     number, block = unravel(k.task, [k.parameter("column_blocks")])
-    batch, first = operands.batch(number), block * nc
-    stop = k.min(first + nc, operands.N)
+    return operands, operands.batch(number), block * nc, k.min((block + 1) * nc, operands.N)
+
+
+def _in_floats(k: LLVMBuilder, product: Shapeless, rows: int, columns: int) -> None:
+    operands, batch, first, stop = _task(k, product)
     if product.b.strides[-1] != 1:
         return _scaled_rows(k, operands, batch, first, stop, rows)
     for n in k.range(first, stop, columns):
         _dots(k, operands, batch, n, rows, columns)
+
+
+def _in_bytes(k: LLVMBuilder, product: Shapeless, rows: int, integers: Integers, span: int) -> None:
+    operands, batch, first, stop = _task(k, product)
+    codes, across = CodeDots(k, operands, integers, span, rows), k.parameter("column_blocks")
+    with k.when((k.previous_task < 0) | (k.previous_task / across).ne(k.task / across)):
+        codes.round_rows(batch)
+    for n in k.range(first, stop):
+        sums = k.array(F32, rows)
+        for i, total in enumerate(codes.dots([*batch, n])):
+            sums[i] = total
+        for row in k.range(rows):
+            operands.finish(Run([*batch, row, n]), sums[row])
+
+
+def _bytewise(product: Product, isa: Isa) -> tuple[Integers, int] | None:
+    """If the weight may be multiplied as bytes: its levels, and how many to take at once."""
+    b, weights = product.shapeless.b, schemes.codes(product, isa)
+    span = math.gcd(product.sizes[2], max(b.dtype.block_size, 128))
+    whole = isinstance(b.dtype, Block) and b.aligned and span % b.dtype.block_size == 0
+    if whole and weights and weights.integers and product.precision == "fast" and span <= 256:
+        return (weights.integers, span) if span.bit_count() == 1 else None
+    return None
 
 
 class Plan(workspace.Plan):
@@ -124,7 +156,13 @@ class Plan(workspace.Plan):
         self.config = {"family": "direct", "nc": nc, "threads": threads}
         self.space = {"nc": [64, 256, 1024, 4096], "threads": sorted({1, runtime.threads()})}
         nc = round_up(nc, 16)
-        scalars = product.scalars | workspace.scalars({"sums": (m, workspace.odd_lines(8 * nc))})
+        if bytewise := _bytewise(product, runtime.isa()):
+            sizes = {"codes": k, "scales": k // 4, "totals": k // 4}
+            code = runtime.kernel(_in_bytes, product.shapeless, m, *bytewise)
+        else:
+            sizes, columns = {"sums": 8 * nc}, 1 if n == 1 else 4 if m < 3 else 2
+            code = runtime.kernel(_in_floats, product.shapeless, m, columns)
+        areas = {name: (m, workspace.odd_lines(size)) for name, size in sizes.items()}
+        scalars = product.scalars | workspace.scalars(areas)
         scalars |= {"nc": nc, "column_blocks": -(-n // nc)}
-        code = runtime.kernel(_kernel, product.shapeless, m, 1 if n == 1 else 4 if m < 3 else 2)
         self.bind(code, product.buffers, scalars, batches * scalars["column_blocks"])

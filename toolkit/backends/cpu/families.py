@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...dtypes import Scalar
 from ...dtypes.scalar import BFLOAT16, FLOAT16, FLOAT32
-from ...kernel import F32, I16, I32, U16, Index, Pointer, Type, Value, Variable
+from ...kernel import F32, I16, I32, U8, U16, Index, Pointer, Type, Value, Variable
 from ...kernel.llvm import LLVMBuilder
 from ..access import Run
 from ..operands import Operands
@@ -20,7 +20,9 @@ from .panels import (
     DensePanel,
     Extent,
     Panel,
+    ScaledPanel,
     bfloat16_words,
+    column_totals,
     split,
 )
 
@@ -72,7 +74,7 @@ class Family:
         """The element that stands for a convolution's zero."""
         return k.constant(0, self.element.word)
 
-    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer, length: Value) -> None:
         """Finish a row whose values are all in place."""
 
     def step(
@@ -93,9 +95,9 @@ class Family:
         return totals
 
     def corrected(
-        self, operands: Operands, run: Run, sums: Value, row: Pointer, panel: Pointer
+        self, operands: Operands, run: Run, sums: Value, row: Pointer, columns: Value
     ) -> Value:
-        """The sums that the epilogue expects, from those of the packed operands."""
+        """The sums that the epilogue expects, from those of the packed operands and totals."""
         return sums
 
 
@@ -118,18 +120,36 @@ class Pairs(Family):
 
     @property
     def unit(self) -> int:
-        return 8
+        return 16 if self.panel.crossed else 8
 
     def step(
         self, k: LLVMBuilder, sums: Sums, rows: list[Pointer], panels: list[Pointer], at: Value
     ) -> None:
+        crossed = self.panel.crossed
         dots = simd.pair_dots if self.totals == I32 else simd.bfloat16_dots
-        for i in range(0, self.unit, 2):
-            vectors = [self.panel.words(panel, at + i) for panel in panels]
+        for first in range(0, self.unit, 4 if crossed else 2):
+            places = [at + first, at + first + 2][: 1 + crossed]
+            columns = [[self.panel.words(panel, i) for i in places] for panel in panels]
             for row, line in zip(rows, sums, strict=True):
-                pair = (row + 2 * (at + i)).view(I32)[0].spread(self.panel.lanes)
-                for total, vector in zip(line, vectors, strict=True):
-                    total.value = dots(k, total.value, pair, vector)
+                a = [(row + 2 * i).view(I32)[0].spread(self.panel.lanes) for i in places]
+                for total, b in zip(line, columns, strict=True):
+                    if crossed:
+                        total.value = simd.crossed_dots(k, total.value, a, b)
+                    else:
+                        total.value = dots(k, total.value, *a, *b)
+
+    def add_up(self, k: LLVMBuilder, row: Pointer, length: Value, to: Pointer) -> None:
+        """Store what a row of int16 adds to `crossed_dots`. Zeros follow it, to a whole vector."""
+        if self.panel.crossed:
+            total = k.variable(k.constant(0, I32, lanes := self.panel.lanes))
+            for at in k.range(0, 2 * length, 4 * lanes):
+                pairs = (row + at).view(I32).load(0, lanes)
+                partners = pairs.shuffle(lane ^ 1 for lane in range(lanes))
+                total.value = simd.pair_dots(k, total.value, pairs, partners)
+            to[0] = k.fold(Value.__add__, total.value[::2])
+
+    def uncrossed(self, sums: Value, row: Value, columns: Value) -> Value:
+        return sums - row - columns if self.panel.crossed else sums
 
 
 @dataclass(frozen=True)
@@ -144,24 +164,35 @@ class Shorts(Pairs):
 
     @property
     def run(self) -> int:
-        return 2 * self.panel.lanes
+        return max(2 * self.panel.lanes, self.unit)
+
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer, length: Value) -> None:
+        self.add_up(k, row, length, row.view(I32) + -1)
+
+    def corrected(
+        self, operands: Operands, run: Run, sums: Value, row: Pointer, columns: Value
+    ) -> Value:
+        return self.uncrossed(sums, row.view(I32)[-1], columns)
 
 
 @dataclass(frozen=True)
 class ScaledShorts(Pairs):
     """Any real operands, rounded to int16 with a scale for each chunk of `SPAN`: 12 bits or so.
 
-    A row is packed as floats. Each chunk's codes then take its first half, and its scale follows.
+    A row is packed as floats. Each chunk's codes then take its first half; its scale and its total
+    follow.
     """
+
+    panel: ScaledPanel
 
     @property
     def totals(self) -> Type:
         return I32
 
-    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer, length: Value) -> None:
         lanes = self.panel.lanes
-        for start in k.range(0, operands.K, SPAN):
-            chunk, size = self.place(row, start), k.min(operands.K - start, SPAN)
+        for start in k.range(0, length, SPAN):
+            chunk, size = self.place(row, start), k.min(length - start, SPAN)
             extent = Extent(k, lanes)
             for at in k.range(0, size, UNIT):
                 for i in range(UNIT // lanes):
@@ -172,9 +203,12 @@ class ScaledShorts(Pairs):
                     at, simd.rounded(k, chunk.load(at, UNIT), 1 / scale).cast(I16)
                 )
             chunk[SPAN // 2] = scale
+            self.add_up(k, chunk.view(U8), size, chunk.view(I32) + (SPAN // 2 + 1))
 
     def settled(self, totals: Value, row: Pointer, panel: Pointer) -> Value:
-        return totals.cast(F32) * row.view(F32)[SPAN // 2] * panel.view(F32).load(0, totals.lanes)
+        columns = column_totals(panel, totals.lanes)
+        steps = self.uncrossed(totals, row.view(I32)[SPAN // 2 + 1], columns).cast(F32)
+        return steps * row.view(F32)[SPAN // 2] * self.panel.scales(panel).load(0, totals.lanes)
 
 
 @dataclass(frozen=True)
@@ -189,8 +223,8 @@ class BFloat16(Pairs):
 class SplitBFloat16(Family):
     """Each value as two bfloat16; three of the four products give 16 bits. For matrix units."""
 
-    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer) -> None:
-        for at in k.range(0, operands.K, 32):
+    def close_row(self, k: LLVMBuilder, operands: Operands, row: Pointer, length: Value) -> None:
+        for at in k.range(0, length, 32):
             values = [self.place(row, at + i).load(0, 16) for i in (0, 16)]
             for i, value in enumerate(values):
                 for half, part in enumerate(split(value)):

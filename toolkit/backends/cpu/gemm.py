@@ -18,7 +18,7 @@ from . import amx
 from .byte_families import Bytes
 from .code_panels import CodePanel
 from .families import Family, SplitBFloat16
-from .panels import Panel, Source
+from .panels import Panel, Source, column_totals
 from .rows import Rows, packed_row
 from .workspace import area
 
@@ -56,8 +56,9 @@ class _Task:
         k.unchanging |= EPILOGUE_INPUTS
         self.operands, self.lanes = Operands(k, product), scheme.stored.lanes
         mc, nc, across = k.parameter("mc"), k.parameter("nc"), k.parameter("column_blocks")
-        self.number, m_block, n_block = unravel(k.task, [k.parameter("row_blocks"), across])
-        self.has_rows = (k.previous_task >= 0) & (k.previous_task / across).eq(k.task / across)
+        task, previous = (k.parameter("first") + each for each in (k.task, k.previous_task))
+        self.number, m_block, n_block = unravel(task, [k.parameter("row_blocks"), across])
+        self.has_rows = (k.previous_task >= 0) & (previous / across).eq(task / across)
         self.batch, self.m, self.n = self.operands.batch(self.number), m_block * mc, n_block * nc
         self.rows = k.min(mc, self.operands.M - self.m)
         self.columns = k.min(nc, self.operands.N - self.n)
@@ -158,18 +159,23 @@ class _Task:
         for tile, place in places.items():
             tiles.store(tile, place, 64 * len(panels))
 
-    def finish(self, i: Value, first: Value, sums: Pointer) -> None:
-        k, scheme, lanes, operands = self.k, self.scheme, self.lanes, self.operands
-        for j in k.range(k.min(scheme.panels, self.panels - first)):
-            n = self.n + (first + j) * lanes
+    def finish(self, top: Value, bottom: Value, first: Value, sums: Pointer) -> None:
+        """A band of tiles, column by column: what depends on a column is worked out once."""
+        k, family, operands, across = self.k, self.family, self.operands, self.scheme.panels
+        narrows = operands.out.dtype.bits == 8 and self.lanes < 16  # cheaper for two at once
+        together = 2 if narrows and across % 2 == 0 else 1
+        lanes = together * self.lanes
+        for j in k.range(0, k.min(across, self.panels - first), together):
+            n = self.n + (first + j) * self.lanes
+            panels = [self.stored(k.min(first + j + p, self.panels - 1)) for p in range(together)]
+            totals = k.join([column_totals(panel, self.lanes) for panel in panels])
             for whole in (True, False):
                 with k.when((n + lanes <= operands.N) ^ (not whole)):
-                    for r in k.range(k.min(scheme.rows, self.rows - i)):
-                        at = [*self.batch, self.m + i + r, n]
+                    for i in k.range(top, bottom):
+                        at, row = [*self.batch, self.m + i, n], packed_row(k, i)
                         run = Run(at, -1, lanes, None if whole else operands.N - n)
-                        total = sums.load((r * scheme.panels + j) * lanes, lanes)
-                        packed = packed_row(k, i + r), self.stored(first + j)
-                        operands.finish(run, self.family.corrected(operands, run, total, *packed))
+                        found = sums.load(((i - top) * across + j) * self.lanes, lanes)
+                        operands.finish(run, family.corrected(operands, run, found, row, totals))
 
 
 def gemm(k: LLVMBuilder, product: Shapeless, scheme: Scheme) -> None:
@@ -179,11 +185,14 @@ def gemm(k: LLVMBuilder, product: Shapeless, scheme: Scheme) -> None:
     for start in k.range(0, k.max(depth, 1), kc):
         stop = k.min(start + kc, depth)
         task.prepare_columns(start, stop)
-        tile = k.variable(k.to_index(0))
-        for i in k.range(0, task.rows, scheme.rows):
+        number = k.variable(k.to_index(0))
+        for top in k.range(0, task.rows, k.parameter("band")):
+            bottom = k.min(top + k.parameter("band"), task.rows)
             for first in k.range(0, task.panels, scheme.panels):
-                sums = area(k, "sums", tile.value).view(scheme.family.sums)
-                task.multiply(i, first, start, stop, sums)
+                sums = area(k, "sums", number.value).view(scheme.family.sums)
+                for i in k.range(top, bottom, scheme.rows):
+                    tile = sums + (i - top) * (scheme.panels * task.lanes)
+                    task.multiply(i, first, start, stop, tile)
                 with k.when(stop.eq(depth)):
-                    task.finish(i, first, sums)
-                tile.value += 1
+                    task.finish(top, bottom, first, sums)
+                number.value += 1

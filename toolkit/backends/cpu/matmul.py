@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 
 from ... import plans
+from ...dtypes import Affine
 from ...kernel import U8
 from ..host import allocate
-from ..product import Product, keep
-from . import defaults, depthwise, direct, runtime, schemes, winograd, workspace
+from ..product import Product, keep, shares_batches
+from . import deep, defaults, depthwise, direct, runtime, schemes, winograd, workspace
 from .code_panels import CodePanel
 from .gemm import Scheme, gemm, pack_weights
 from .panels import SPAN, UNIT, ScaledPanel
 from .rows import ROW_HEADER, row_parameters
 from .workspace import odd_lines, round_up
 
-_PACKED_COPIES = 3  # a weight's storage, times this, bounds what it keeps packed
-_MOST_GROWTH = 8  # and this bounds one large copy
+_MOST_GROWTH = 8  # a weight's storage, times this, bounds one large packed copy
+_BAND_BYTES = 8192  # of the rows that share the divisions of a requantization
+_PRODUCTS_PER_ROUND = 1 << 35  # for each thread: under a second
 _SPECIAL = {"direct": direct, "winograd": winograd}  # families with a driver of their own
 _IGNORED = np.zeros(1, U8)
 
@@ -36,17 +38,18 @@ def _launch_parameters(product: Product, scheme: Scheme, config: plans.Config) -
     kc = round_up(min(config["kc"], max(k, 1)), step)
     room = round_up(k, SPAN) if isinstance(family.panel, ScaledPanel) else padded
     row = odd_lines(ROW_HEADER + family.row_size(room + family.run) + 64)
-    tiles = mc // scheme.rows * nc // width if kc < depth else 1
-    panels = nc // stored.lanes
+    band = _BAND_BYTES // row if isinstance(product.out.dtype, Affine) else 1
+    band = round_up(min(max(band, 1), mc), scheme.rows)
+    panels, strips = nc // stored.lanes, -(-mc // band) * nc // width
     areas = {  # how many items, and the bytes of each
         "row": (mc, row),
         "stored": (0 if scheme.kept else panels, odd_lines(stored.size(kc))),
         "unpacked": (0 if stored == family.panel else panels, odd_lines(family.panel.size(kc))),
-        "sums": (tiles, scheme.rows * width * family.sums.itemsize),
+        "sums": (strips if kc < depth else 1, band * width * family.sums.itemsize),
     }
-    shared = all(axis.stride == axis.scale_stride == 0 for axis in product.b.axes[:-2])
+    shared = shares_batches(product.b)
     return product.scalars | row_parameters(product) | workspace.scalars(areas) | {
-        "mc": mc, "nc": nc, "kc": kc, "depth": depth, "packed_depth": padded,
+        "mc": mc, "nc": nc, "kc": kc, "band": band, "depth": depth, "packed_depth": padded,
         "row_blocks": -(-m // mc), "column_blocks": -(-n // nc),
         "row_stride": row, "row_end": family.row_size(round_up(k, max(unit, family.run))),
         "panels": -(-n // stored.lanes), "batch_panels": 0 if shared else -(-n // stored.lanes),
@@ -67,11 +70,16 @@ class _Gemm(plans.Plan):
         self._flushes = product.precision != "fast" and "bfloat16" in self.config["family"]
 
     @functools.cached_property
-    def _job(self) -> runtime.Job:
-        scalars = self._scalars
+    def _jobs(self) -> list[runtime.Job]:
+        """A long product goes in rounds, so that Ctrl-C can stop it."""
+        scalars, sizes, threads = self._scalars, self.product.sizes, self.config["threads"]
         code = runtime.kernel(gemm, self.product.shapeless, self.scheme)
-        tasks = self.product.sizes[3] * scalars["row_blocks"] * scalars["column_blocks"]
-        return runtime.Job(code, self._names, scalars, tasks, self.config["threads"])
+        tasks = sizes[3] * scalars["row_blocks"] * scalars["column_blocks"]
+        each = threads * max(tasks * _PRODUCTS_PER_ROUND // max(math.prod(sizes), 1), 4)
+        return [
+            runtime.Job(code, self._names, scalars | {"first": at}, min(each, tasks - at), threads)
+            for at in range(0, tasks, each)
+        ]
 
     @functools.cached_property
     def _exact(self) -> plans.Plan:
@@ -99,27 +107,29 @@ class _Gemm(plans.Plan):
         packed[-1] = 0
         job = runtime.Job(code, self._names, scalars, self._panels, self.config["threads"])
         job.start((*buffers, packed, packed, packed[-1:]))
-        own = buffers[self._names.index("b")].nbytes
-        keep(kept, self._key, packed, max(_PACKED_COPIES * own, 1 << 20))
+        keep(kept, self._key, packed, buffers[self._names.index("b")].nbytes)
         return packed
 
     def run(self, buffers: tuple[Any, ...]) -> None:
-        job, tensors, kept = self._job, buffers[:-1], buffers[-1]
-        packed = scratch = workspace.memory(self._scalars["workspace_stride"] * job.threads)
+        jobs, tensors, kept = self._jobs, buffers[:-1], buffers[-1]
+        packed = scratch = workspace.memory(self._scalars["workspace_stride"] * jobs[0].threads)
         if self.scheme.kept and (packed := kept.get(self._key)) is None:
             packed = self._pack(tensors, kept)
         subnormal = np.zeros(1, U8) if self._flushes else _IGNORED
-        job.start((*tensors, packed, scratch, subnormal))
+        for job in jobs:
+            job.start((*tensors, packed, scratch, subnormal))
         if self._flushes and (subnormal[0] or self.scheme.kept and packed[-1]):
             self._exact.run(buffers)
 
     def source(self) -> str:
-        return self._job.source()
+        return self._jobs[0].source()
 
 
 def plan(product: Product, config: plans.Config) -> plans.Plan:
     if product.window and product.window.depthwise:
         return depthwise.Plan(product, config)
+    if deep.applies(product, config):
+        return deep.Plan(product, lambda slabs: plan(slabs, config))
     isa, family = runtime.isa(), config.get("family")
     special = {name: kind for name, kind in _SPECIAL.items() if kind.applies(product, isa)}
     for name, kind in special.items():

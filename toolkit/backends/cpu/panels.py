@@ -1,7 +1,7 @@
 """The right operand, packed. A panel holds one register's width of columns, for a range of K.
 
 Its lanes run across the columns, so a kernel multiplies them by one broadcast value of `a`.
-Missing columns and the end of K hold zeros.
+The end of K holds zeros. Missing columns hold zeros, or repeat the last one.
 """
 
 from __future__ import annotations
@@ -30,12 +30,12 @@ class Source:
     ) -> None:
         self.operands, self.b, self.batch, self.first = operands, operands.b, batch, first
         self.columns, self.origin = operands.N - first, origin
+        self.across_is_contiguous = self.b.form.strides[-2] == 1
 
     def along(self, column: Index, at: Index, lanes: int, whole: bool = False) -> Run:
-        """A run along K. Unless it is known to be `whole`, it stops at the matrix's edges."""
-        k = self.operands.k
-        count = None if whole else k.where(column < self.columns, self.operands.K - at, 0)
-        return Run([*self.batch, self.first + column, at], -1, lanes, count)
+        """A run along K. Unless it is known to be `whole`, it stops at the matrix's edge."""
+        n = self.first + self.operands.k.min(column, self.columns - 1)
+        return Run([*self.batch, n, at], -1, lanes, None if whole else self.operands.K - at)
 
     def across(self, at: Index, lanes: int, whole: bool = False) -> Run:
         k = self.operands.k
@@ -73,10 +73,12 @@ class Panel:
 class DensePanel(Panel):
     """`[K / depth][lanes][depth]` elements: dot product instructions want whole words.
 
-    Bytes are signed, and the panel starts with each column's sum of them.
+    Bytes are signed. Integers follow a total for each column: the sum of its bytes, or what its
+    int16 add to `crossed_dots`.
     """
 
     element: Scalar
+    crossed: bool = False  # whether it is for `crossed_dots`
 
     @property
     def depth(self) -> int:
@@ -87,7 +89,7 @@ class DensePanel(Panel):
         return self.lanes * self.depth
 
     def size(self, depth: Index) -> Index:
-        return (depth * self.element.block_bytes + 4 * (self.element is BYTES)) * self.lanes
+        return (depth * self.element.block_bytes + 4 * self.element.is_integer) * self.lanes
 
     @property
     def line_type(self) -> Type:
@@ -122,7 +124,7 @@ class DensePanel(Panel):
 
     def _lines(self, k: LLVMBuilder, source: Source, at: Value, whole: bool) -> list[Value]:
         lanes, depth = self.lanes, self.depth
-        if source.b.form.strides[-2] == 1:
+        if source.across_is_contiguous:
             rows = [
                 self._elements(k, source, source.across(at + i, lanes, whole))
                 for i in range(self.step)
@@ -143,23 +145,33 @@ class DensePanel(Panel):
         return transpose([column(j) for j in range(lanes)] if brief else _looped(k, lanes, column))
 
     def pack(self, k: LLVMBuilder, to: Pointer, source: Source, start: Value, stop: Value) -> None:
-        if self.element is BYTES:
-            sums = k.variable(k.where(start > 0, to.view(I32).load(0, self.lanes), 0))
-        ones = k.constant(0x01010101, I32, self.lanes)
-        complete = k.where(source.columns >= self.lanes, source.operands.K, 0)
+        complete = source.operands.K
+        if source.across_is_contiguous:
+            complete = k.where(source.columns >= self.lanes, complete, 0)
         edge = k.clip(complete // self.step * self.step, start, stop)
         for whole, bounds in ((True, (start, edge)), (False, (edge, stop))):
             for at in k.range(*bounds, self.step):
-                lines = self._lines(k, source, at, whole)
-                for i, line in enumerate(lines):
+                for i, line in enumerate(self._lines(k, source, at, whole)):
                     self.line(to, at - source.origin + i * self.depth).store(0, line)
-                if self.element is BYTES:
-                    dots = simd.ByteDots(k, sums.value, 1)
-                    for line in lines:
-                        dots.add(ones, line)
-                    sums.value = dots.total()
-        if self.element is BYTES:
-            to.view(I32).store(0, sums.value)
+        self.add_up(k, to, start - source.origin, stop - source.origin, start.eq(0))
+
+    def add_up(
+        self, k: LLVMBuilder, panel: Pointer, start: Index, stop: Value, afresh: Value | None = None
+    ) -> None:
+        """Work out the columns' totals for a range of K, or unless `afresh`, add to them."""
+        if self.element is not BYTES and not self.crossed:
+            return
+        zero = k.constant(0, I32, self.lanes)
+        before = column_totals(panel, self.lanes)
+        total = k.variable(zero if afresh is None else k.where(afresh, zero, before))
+        for at in k.range(start, stop, 4):
+            line = self.words(panel, at)
+            if self.element is BYTES:
+                (dots := simd.ByteDots(k, total.value, 1)).add(zero + 0x01010101, line)
+                total.value = dots.total()
+            else:
+                total.value = simd.pair_dots(k, total.value, line, self.words(panel, at + 2))
+        panel.view(I32).store(0, total.value)
 
     def unpack(self, k: LLVMBuilder, to: Pointer, kind: Panel, panel: Pointer, size: Value) -> None:
         for at in k.range(0, size, UNIT):
@@ -188,10 +200,13 @@ class SplitPanel(DensePanel):
 
 @dataclass(frozen=True)
 class ScaledPanel(DensePanel):
-    """At most `SPAN` values of K as int16, after a scale for each column."""
+    """At most `SPAN` values of K as int16, after a total and a scale for each column."""
 
     def size(self, depth: Index) -> Index:
-        return (2 * depth + 4) * self.lanes
+        return (2 * depth + 8) * self.lanes
+
+    def scales(self, panel: Pointer) -> Pointer:
+        return panel.view(F32) + self.lanes
 
     def unpack(self, k: LLVMBuilder, to: Pointer, kind: Panel, panel: Pointer, size: Value) -> None:
         lanes, extent = self.lanes, Extent(k, self.lanes)
@@ -201,19 +216,21 @@ class ScaledPanel(DensePanel):
                 held.store((at + i) * lanes, value)
                 extent.include(value, i)
         scale = extent.scale()
-        to.view(F32).store(0, scale)
+        self.scales(to).store(0, scale)
         for at in k.range(0, size, 8):
             codes = [
                 simd.rounded(k, held.load((at + i) * lanes, lanes), 1 / scale) for i in range(8)
             ]
             for i in range(0, 8, 2):
                 self.line(to, at + i).store(0, codes[i] & 0xFFFF | codes[i + 1] << 16)
+        self.add_up(k, to, 0, size)
 
 
 class Extent:
     """The scale that turns up to `SPAN` values into int16 whose Euclidean norm is under 2**15.5.
 
-    By the Cauchy-Schwarz inequality, no dot product of two such vectors overflows int32.
+    By the Cauchy-Schwarz inequality, no dot product of two such vectors overflows int32. No
+    value reaches 2**14, so two of them add up within int16.
     """
 
     def __init__(self, k: LLVMBuilder, lanes: int) -> None:
@@ -231,9 +248,14 @@ class Extent:
         if across_lanes:
             largest, squares = k.fold(k.max, largest), k.fold(Value.__add__, squares)
         largest = k.max(largest, 1 << 27).view(F32)
-        usual = k.max(k.call("sqrt", squares) * (1 / 46000), largest * (1 / 32700))
+        usual = k.max(k.call("sqrt", squares) * (1 / 46000), largest * (1 / 16350))
         squares_fit = (largest > 1e-15) & (largest < 1e15)
         return k.where(squares_fit, usual, largest * (SPAN**0.5 / 46000))
+
+
+def column_totals(panel: Pointer, lanes: int) -> Value:
+    """They mean something only in a panel of integers."""
+    return panel.view(I32).load(0, lanes)
 
 
 def magnitude(value: Value) -> Value:

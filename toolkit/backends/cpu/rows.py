@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...dtypes import Scalar
 from ...kernel import U8, Index, Pointer, Value, transpose
@@ -30,6 +31,13 @@ def row_parameters(product: Product) -> dict[str, int]:
     return {"a_end": end * plain, "adjoining": bool(adjoining)}
 
 
+class _Stretch(NamedTuple):
+    row: Value
+    length: Value
+    pixel: list[Value]  # the first
+    inside: Value  # whether all taps along the last axis exist
+
+
 class Rows:
     def __init__(self, k: LLVMBuilder, operands: Operands, family: Family) -> None:
         self.k, self.operands, self.family = k, operands, family
@@ -38,19 +46,21 @@ class Rows:
         """Pack `count` rows, and zero the rest of the last tile."""
         k, family, operands = self.k, self.family, self.operands
         zeros, turned = k.constant(0, U8, 64), self._pack_turned(batch, first, count)
+        if operands.product.spatial:
+            self._pack_pixels(first, count)
         for i in k.range(count):
             row = packed_row(k, i)
-            if operands.product.spatial:
-                self._pack_taps(row, operands.pixel(first + i), [], k.to_index(0))
-            else:
-                start = k.where(i < turned[0], turned[1], 0)
-                self._pack_run(row, [*batch, first + i], operands.K, start)
-            for at in k.range(family.row_size(operands.K), k.parameter("row_end"), 64):
-                row.store(at, zeros)
-            family.close_row(k, operands, row)
+            if not operands.product.spatial:
+                at, start = [*batch, first + i], k.where(i < turned[0], turned[1], 0)
+                for j, left in self._runs(start, self._whole(at, operands.K), operands.K):
+                    run = Run([*at, j], -1, family.run, left)
+                    family.pack(k, operands, run, family.place(row, j))
+            for byte in k.range(family.row_size(operands.K), k.parameter("row_end"), 64):
+                row.store(byte, zeros)
+            family.close_row(k, operands, row, operands.K)
         spare = (count + multiple - 1) // multiple * multiple - count
-        for at in k.range(0, spare * k.parameter("row_stride"), 64):
-            area(k, "row", count).store(at, zeros)  # stale bits could be slow subnormals
+        for byte in k.range(0, spare * k.parameter("row_stride"), 64):
+            area(k, "row", count).store(byte, zeros)  # stale bits could be slow subnormals
 
     def _pack_turned(self, batch: Sequence[Value], first: Value, count: Value) -> list[Value]:
         """A transposed matrix goes by whole squares. Returns the rows and the depth they cover."""
@@ -67,33 +77,59 @@ class Rows:
                     family.place(packed_row(k, i + j), at).store(0, line)
         return [rows, depth]
 
-    def _pack_run(self, to: Pointer, at: Sequence[Index], length: Value, start: Index = 0) -> None:
-        """Masks can be slow, so a run reads past its end where the tensor goes on."""
-        k, family, operands = self.k, self.family, self.operands
-        ahead = operands.a.index([*at, length]) + family.run <= k.parameter("a_end")
-        whole = k.where(ahead, length, length // family.run * family.run)
-        for i in k.range(start, whole, family.run):
-            family.pack(k, operands, Run([*at, i], -1, family.run), family.place(to, i))
-        with k.when(whole < length):
-            run = Run([*at, whole], -1, family.run, length - whole)
-            family.pack(k, operands, run, family.place(to, whole))
+    def _whole(self, at: Sequence[Index], length: Value) -> Value:
+        """How much of a length needs no masks. They can be slow, so a run reads past its end."""
+        k, run = self.k, self.family.run
+        ahead = self.operands.a.index([*at, length]) + run <= k.parameter("a_end")
+        return k.where(ahead, length, length // run * run)
 
-    def _pack_taps(self, row: Pointer, pixel: list[Value], taps: list[Value], tap: Value) -> None:
+    def _runs(self, start: Index, whole: Value, length: Value) -> Iterator[tuple[Value, Any]]:
+        """A loop over the start and the count of each run."""
+        for i in self.k.range(start, whole, self.family.run):
+            yield i, None
+        with self.k.when(whole < length):
+            yield whole, length - whole
+
+    def _pack_pixels(self, first: Value, count: Value) -> None:
+        """By stretches of neighbouring pixels for which the same taps exist."""
+        k, operands = self.k, self.operands
+        stride, inputs, outputs = (operands.window(x)[-1] for x in ("stride", "inputs", "outputs"))
+        done = k.variable(k.to_index(0))
+        with k.repeat() as again:
+            pixel = operands.pixel(first + done.value)
+            ends = [operands.source(-1, pixel[-1], i) for i in (0, operands.window("taps")[-1] - 1)]
+            inside = ends[0][1] & ends[1][1]
+            if operands.product.transposed:
+                inside &= stride.eq(1)
+            room = (inputs - 1 - k.max(ends[0][0], ends[1][0])) / stride + 1
+            length = k.min(k.where(inside, k.min(room, outputs - pixel[-1]), 1), count - done.value)
+            self._pack_taps(_Stretch(done.value, length, pixel, inside), [], k.to_index(0))
+            done.value += length
+            again.value = done.value < count
+
+    def _pack_taps(self, stretch: _Stretch, taps: list[Value], tap: Value) -> None:
         """A convolution's row: the channels under each tap. Later taps overwrite any excess."""
         k, family, operands = self.k, self.family, self.operands
         axis, channels = len(taps), k.parameter("channels")
-        size = operands.window("taps")[axis]
+        size, stride = operands.window("taps")[axis], operands.window("stride")[axis]
         if axis + 1 < operands.product.spatial:
             for i in k.range(size):
-                self._pack_taps(row, pixel, [*taps, i], tap * size + i)
+                self._pack_taps(stretch, [*taps, i], tap * size + i)
             return
-        first, last = (operands.source(axis, pixel[-1], i)[1] for i in (0, size - 1))
-        together = k.where(k.parameter("adjoining").ne(0) & first & last, size, 1)
+        together = k.where(k.parameter("adjoining").ne(0) & stretch.inside, size, 1)
         for i in k.range(0, size, together):
-            at, exists = operands.sources(pixel, [*taps, i])
-            to = row + family.row_size((tap * size + i) * channels)
+            (*outer, x), exists = operands.sources(stretch.pixel, [*taps, i])
+            to, length = family.row_size((tap * size + i) * channels), together * channels
             with k.when(exists):
-                self._pack_run(to, at, together * channels)
+                ends = x, x + (stretch.length - 1) * stride
+                whole = k.min(*(self._whole([*outer, end], length) for end in ends))
+                for j, count in self._runs(0, whole, length):
+                    for p in k.range(stretch.length):
+                        run = Run([*outer, x + p * stride, j], -1, family.run, count)
+                        place = family.place(packed_row(k, stretch.row + p) + to, j)
+                        family.pack(k, operands, run, place)
             with k.when(~exists):
-                for j in k.range(0, together * channels, family.run):
-                    family.place(to, j).store(0, family.padding(k, operands).spread(family.run))
+                for j in k.range(0, length, family.run):
+                    for p in k.range(stretch.length):
+                        place = family.place(packed_row(k, stretch.row + p) + to, j)
+                        place.store(0, family.padding(k, operands).spread(family.run))

@@ -27,7 +27,7 @@ def codes(product: Product, isa: Isa) -> CodePanel | None:
 def reach(product: Product) -> int:
     """The largest magnitude of an integer `b`, once it is packed to signed bytes."""
     scalar = storage(product.b.dtype)
-    return min(max(scalar.max, -scalar.min), 128)
+    return min(max(scalar.max, -scalar.min), 64 if product.seven_bits else 128)
 
 
 def families(product: Product, isa: Isa) -> list[str]:
@@ -62,13 +62,14 @@ def families(product: Product, isa: Isa) -> list[str]:
 def arithmetic(product: Product, isa: Isa, config: Config) -> tuple[Panel, Family]:
     """What `b` is packed to, and the family that multiplies by it."""
     name, lanes, b, weights = config["family"], isa.lanes, product.b.dtype, codes(product, isa)
+    crossed = simd.crosses(isa, product.sizes[2])
     if name in ("float64", "int64"):
         panel = DensePanel(lanes // 2, SCALARS[name])
         return panel, Family(panel, panel.element)
     if name in ("int8", "amx_int8"):
         return DensePanel(lanes, BYTES), Bytes(DensePanel(lanes, BYTES), reach=reach(product))
     if name == "int16":
-        return DensePanel(lanes, SHORTS), Shorts(DensePanel(lanes, SHORTS))
+        return DensePanel(lanes, SHORTS, crossed), Shorts(DensePanel(lanes, SHORTS, crossed))
     if weights and weights.integers and name == "scaled_int8":
         wide = simd.widens_bytes(isa, weights.integers.top)
         return weights, ScaledBytes(weights.unpacked if config["unpack"] else weights, wide=wide)
@@ -79,7 +80,7 @@ def arithmetic(product: Product, isa: Isa, config: Config) -> tuple[Panel, Famil
     if name == "amx_split":
         return stored, SplitBFloat16(SplitPanel(lanes, BFLOAT16))
     if name == "scaled_int16":
-        return stored, ScaledShorts(ScaledPanel(lanes, SHORTS))
+        return stored, ScaledShorts(ScaledPanel(lanes, SHORTS, crossed))
     if name == "float32":
         kind = HalfSums if config.get("accumulator") == "float16" else Family
         return stored, kind(dense if config["unpack"] else stored)

@@ -9,7 +9,7 @@ import numpy as np
 from ...dtypes.scalar import BFLOAT16
 from ...kernel import F32, I8, I16, I32, U8, U16, U32, Value
 from ...kernel.isa import Isa
-from ...kernel.llvm import LLVMBuilder, operand, spell
+from ...kernel.llvm import LLVMBuilder, operand
 from ...kernel.math import ROUNDER
 
 
@@ -26,18 +26,11 @@ def widens_bytes(isa: Isa, top: int, reach: int = 128) -> bool:
     return not has_byte_dots(isa) and (2 * top * reach >= 2**15 or not isa.has("ssse3"))
 
 
-def _pinned(k: LLVMBuilder, value: Value) -> Value:
-    """The same value. LLVM would regroup a chain of integer sums into a tree that spills."""
-    if not k.isa.has("ssse3"):
-        return value
-    text = f'call {spell(value.type, value.lanes)} asm sideeffect "", "=v,0"({operand(value)})'
-    return k.emit(text, value.type, value.lanes)
-
-
 class ByteDots:
     """Exact sums, in each 32-bit lane, of four unsigned bytes times four signed ones.
 
     No unsigned byte exceeds `top`, and no signed one has a magnitude above `reach`.
+    Sums are pinned, or LLVM would regroup their chain into a tree that spills.
     """
 
     def __init__(self, k: LLVMBuilder, first: Value, top: int, reach: int = 128) -> None:
@@ -65,7 +58,7 @@ class ByteDots:
             if self._pairs is None:
                 self._pairs, self._room = pairs, 2**14 // (self.top * self.reach) - 1
             else:
-                self._pairs, self._room = _pinned(k, self._pairs + pairs), self._room - 1
+                self._pairs, self._room = k.pin(self._pairs + pairs), self._room - 1
             if not self._room:
                 self.total()
 
@@ -92,9 +85,23 @@ def pair_dots(k: LLVMBuilder, sums: Value, a: Value, b: Value) -> Value:
         return k.intrinsic(f"x86.avx512.vpdpwssd.{bits}", sums, sums, a, b)
     if k.isa.has("ssse3"):
         name = _x86(bits, "sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512")
-        return _pinned(k, sums + k.intrinsic(name, sums, a, b))
+        return k.pin(sums + k.intrinsic(name, sums, a, b))
     products = a.cast(I32) * b.cast(I32)
     return sums + products[0::2] + products[1::2]
+
+
+def crosses(isa: Isa, depth: int) -> bool:
+    """Whether `crossed_dots` pay: the multiply must not add for free, nor the sums be short."""
+    return not has_vnni(isa) and depth >= 256
+
+
+def crossed_dots(k: LLVMBuilder, sums: Value, a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """Winograd's inner product: `(a0 + b1)(a1 + b0)` gives two `pair_dots` for one multiply.
+
+    It also adds `a0 a1` and `b0 b1`, whose sums each row and column keep, to take away later.
+    """
+    a0, a1, b0, b1 = (x.view(I16) for x in (*a, *b))
+    return pair_dots(k, sums, a0 + b1, a1 + b0)
 
 
 def rounded(k: LLVMBuilder, value: Value, factor: Value) -> Value:

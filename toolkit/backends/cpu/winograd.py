@@ -19,11 +19,12 @@ from ...kernel.llvm import LLVMBuilder
 from ..access import Run
 from ..host import allocate
 from ..operands import EPILOGUE_INPUTS, Operands, unravel
-from ..product import Product, Shapeless
+from ..product import Product, Shapeless, keep
 from . import defaults, runtime, schemes, simd, workspace
 from .families import Family, Shorts
-from .panels import SHORTS, DensePanel
+from .panels import SHORTS, DensePanel, column_totals
 from .pool import MAX_THREADS
+from .rows import ROW_HEADER
 from .workspace import area, odd_lines, round_up
 
 PARAMETERS = {"mr", "mc", "nc", "threads"}
@@ -86,6 +87,8 @@ def _pack_filters(k: LLVMBuilder, product: Shapeless, family: Family) -> None:
                 line = panel.line(_panel(k, k.task, point), channel // panel.depth * panel.depth)
                 value = k.where(channel < channels, value, 0).cast(family.element.word)
                 line.view(value.type)[lane * panel.depth + channel % panel.depth] = value
+    for each in k.range(_POINTS):
+        panel.add_up(k, _panel(k, k.task, each), 0, k.parameter("depth"))
 
 
 class _Task:
@@ -104,7 +107,7 @@ class _Task:
         return [image, 2 * y, 2 * x]
 
     def patches(self, point: Value | int, i: Value | int) -> Pointer:
-        return area(self.k, "patches", point) + self.k.parameter("row_stride") * i
+        return area(self.k, "patches", point) + (self.k.parameter("row_stride") * i + ROW_HEADER)
 
     def sums(self, point: Value | int, i: Value) -> Pointer:
         return area(self.k, "sums", point).view(self.family.sums) + i * self.width
@@ -118,7 +121,8 @@ class _Task:
             at, exists = operands.sources(corner, tap)
             inside = [at[0], *(k.where(exists, x, 0) for x in at[1:])]
             run = Run([*inside, channel], -1, family.run, count)
-            return k.where(exists, operands.terms(operands.a, run).cast(family.element.word), 0)
+            terms = operands.terms(operands.a, run).cast(family.element.word)
+            return k.where(exists, run.zero_missing(terms), 0)
 
         whole, rest = ((k.to_index(0), edge), None), ((edge, channels), channels - edge)
         for bounds, count in (whole, rest)[: 1 + ragged]:
@@ -126,6 +130,8 @@ class _Task:
                 patch = [[pixel((y, x), channel, count) for x in range(4)] for y in range(4)]
                 for point, value in enumerate(_both_axes(_patch, patch)):
                     family.place(self.patches(point, i), channel).store(0, value)
+        for each in k.range(_POINTS):
+            family.close_row(k, operands, self.patches(each, i), channels)
 
     def multiply(self, n: Value, point: Value, i: Value, height: int) -> None:
         k, family, lanes = self.k, self.family, self.family.panel.lanes
@@ -134,8 +140,11 @@ class _Task:
         totals = [[k.variable(k.constant(0, family.sums, lanes)) for _ in panels] for _ in rows]
         for at in k.range(0, k.parameter("depth"), family.unit):
             family.step(k, totals, rows, panels, at)
-        for j, total in enumerate(chain(*totals)):
-            self.sums(point, i).store(j * lanes, total.value)
+        for r, (row, line) in enumerate(zip(rows, totals, strict=True)):
+            for j, (panel, total) in enumerate(zip(panels, line, strict=True)):
+                columns = column_totals(panel, lanes)
+                sums = family.corrected(self.operands, Run([]), total.value, row, columns)
+                self.sums(point, i + r).store(j * lanes, sums)
 
     def finish(self, n: Value, count: Value | None) -> None:
         k, operands, (height, width) = self.k, self.operands, self.operands.window("outputs")
@@ -176,14 +185,15 @@ class Plan(plans.Plan):
             "family": ["winograd"], "mr": range(1, tallest + 1), "mc": range(1, 1025),
             "nc": range(1, 65537), "threads": range(1, MAX_THREADS + 1),
         })  # fmt: skip
-        family = Family(DensePanel(isa.lanes, FLOAT32))
+        family, crossed = Family(DensePanel(isa.lanes, FLOAT32)), False
         if product.epilogue.sums != F32:
-            family = Shorts(DensePanel(isa.lanes, SHORTS))
+            family = Shorts(DensePanel(isa.lanes, SHORTS, crossed := simd.crosses(isa, channels)))
         squares = product.a.shape[0] * prod((size + 1) // 2 for size in product.window.outputs)
         threads = chosen.get("threads", min(runtime.threads(), squares * n * channels // 20000 + 1))
         width, depth = _PANELS * isa.lanes, round_up(channels, family.unit)
-        row = odd_lines(family.row_size(round_up(channels, max(family.run, family.unit))))
-        mr = chosen.get("mr", defaults.least_waste(squares, range(4, min(tallest, 8) + 1)))
+        row = odd_lines(ROW_HEADER + family.row_size(round_up(channels, family.run)))
+        most = min(tallest - crossed, 8)
+        mr = chosen.get("mr", defaults.least_waste(squares, range(4, most + 1)))
         mc = chosen.get("mc", defaults.even_blocks(squares, 48, mr))
         strips = -(-threads // -(-squares // mc))  # each transforms the patches again
         nc = chosen.get("nc", -(-n // strips))
@@ -221,7 +231,8 @@ class Plan(plans.Plan):
     def run(self, buffers: tuple[Any, ...]) -> None:
         tensors, kept = buffers[:-1], buffers[-1]
         if (packed := kept.get(self._key)) is None:
-            packed = kept[self._key] = self._pack(tensors)
+            own = tensors[self._names.index("b")].nbytes
+            keep(kept, self._key, packed := self._pack(tensors), own)
         scratch = workspace.memory(self._scalars["workspace_stride"] * self._job.threads)
         self._job.start((*tensors, packed, scratch))
 

@@ -45,8 +45,7 @@ class Side:
         shape = (*product.out.shape[:-2], self.rows, depth)
         self.reshaper = Reshaper(place, shape, reading.held, reading.blocking, sums, window)
 
-        outer = () if window else place.axes[:-2]
-        self.shared = shares_batches(product.layouts[name])
+        self.shared = window is not None or shares_batches(place)
         self.batches = 1 if self.shared else batches
         budget = SLAB_BYTES["cpu" if self.reshaper.on.is_cpu else "gpu"]
         tall = math.lcm(reading.blocking.rows * reading.blocking.together, tile_rows)
@@ -57,7 +56,7 @@ class Side:
                 f"a line of the reshaped operand would take {line:,} bytes, of at most {most:,} "
                 "here; lower h0 or v0, or use strategy 'native'"
             )
-        distinct = math.prod(axis.size for axis in outer if axis.stride)
+        distinct = math.prod(axis.size for axis in place.axes[:-2] if axis.stride and not window)
         own = place.dtype.bits / 8 * depth * self.rows * distinct
         decoded = is_decoded(place.dtype, sums)
         whole = line * lines * self.batches

@@ -242,3 +242,10 @@ def test_streaming_stores_into_memory_of_any_alignment(each_isa):
 def test_bad_configs_are_refused(config):
     with pytest.raises(tk.errors.BadConfig):
         tk.exp(np.ones(9), config=config)
+
+
+@pytest.mark.parametrize("dtype", ["q4_0", "q4_k"])
+def test_transposed_blocks_beside_a_row_major_operand(dtype):
+    a = np.random.default_rng(0).normal(size=(131, 512)).astype("f4")
+    w, other = guarded(tk.quantize(a, dtype, effort=0)), np.ascontiguousarray(a.T)
+    same(w.T - guarded(tk.asarray(other)), w.numpy().T - other)

@@ -36,7 +36,8 @@ def measuring(
     axis: int | None = -1 if length % 16 == 0 or segments == 1 else None
     if outer and lanes > 1 and inputs[0].axes[-2].stride == 1:
         axis, scalars["width"] = -2, outer[-1]
-        outer[-1] = scalars[f"size{len(outer) - 1}"] = -(-outer[-1] // lanes)
+        outer[-1] = scalars[f"size{len(outer)}"] = -(-outer[-1] // lanes)
+        scalars[f"size{len(outer) - 1}"] = segments  # items follow each other along memory
     args = statistic, dtype, axis, *map(access.form, inputs)
     return Work(measure, args, math.prod(outer) * segments, 10 + length // 8, buffers, scalars)
 
@@ -99,9 +100,8 @@ def measure(
     *outer, segment = coordinates(k, item, rank)
     at: list[Index] = [*outer, segment]
     if axis == -2:  # spare lanes repeat the last one's table entries, and store nothing
-        outer[-1] *= lanes
-        width = k.parameter("width")
-        at[-2] = k.min(k.iota(lanes, k.index) + outer[-1], width - 1)
+        outer[-1], segment, width = segment * lanes, outer[-1], k.parameter("width")
+        at[-2:] = k.min(k.iota(lanes, k.index) + outer[-1], width - 1), segment
     entry = sum(k.parameter(f"table_stride{i}") * at[i] for i in range(rank))
     a, b = k.buffer("first", F32)[entry], k.buffer("second", F32)[entry]
     starts = (math.inf, -math.inf) if statistic in EXTREMES else (0, 0)
@@ -122,8 +122,8 @@ def measure(
             with k.when(whole):
                 for i in k.range(first, stop):
                     take(Run([*outer, i], -2, lanes, count))
-        segments = k.parameter(f"size{rank - 1}")
-        slab = item // (segments * k.parameter(f"size{rank - 2}"))
+        segments = k.parameter(f"size{rank - 2}")
+        slab = item // (segments * k.parameter(f"size{rank - 1}"))
         place = 2 * ((slab * width + at[-2]) * segments + segment)
         for n, total in enumerate(totals):
             out.store(place + n, total.value, left)

@@ -29,10 +29,12 @@ class Tiling(NamedTuple):
 class _Staged(Access):
     """An operand that runs down the columns. A tile of it is transposed onto the stack first."""
 
-    def stage(self, outer: Sequence[Value], rows: Sequence[Value], span: Sequence[Value]) -> None:
+    def stage(
+        self, outer: Sequence[Value], rows: Sequence[Value], span: Sequence[Value], width: int
+    ) -> None:
         k, word = self.k, storage(self.dtype).word
         side = _SQUARE // word.itemsize
-        self._pitch = _TILE_COLUMNS + _LINE // word.itemsize
+        self._pitch = width + _LINE // word.itemsize
         self._tile = k.array(word, (_TILE_ROWS + side) * self._pitch)
         self._origin = (side - rows[0]) * self._pitch + side - span[0]
         low = [lane // 2 + lane % 2 * side for lane in range(side)]
@@ -98,7 +100,7 @@ def write_tile(
     }
     for outer, rows in _planes(k, step.rank, top, k.min(top + height, k.parameter("rows"))):
         for tile in tiles.values():
-            tile.stage(outer, rows, (left, right))
+            tile.stage(outer, rows, (left, right), max(_TILE_COLUMNS, span))
         for row in k.range(*rows):
             at: list[Index] = [*outer, row][: step.rank - 1]
             for column in k.range(left, whole, span):
@@ -132,11 +134,11 @@ def vectors(step: Step, columns: int, register: int, most: int) -> plans.Config:
 def cut(work: Work, config: plans.Config) -> tuple[Tiling, dict[str, int], int]:
     """What the kernel is compiled for, its scalars, and the number of tiles."""
     step, columns = work.step(), work.shape[-1]
-    roomy = step.rank > 1 and min(work.shape[-2:]) >= _SQUARE and not step.blocks
+    roomy = step.rank > 1 and min(work.shape[-2:]) >= _SQUARE
     staged = tuple(i for i, f in enumerate(step.inputs) if roomy and _runs_down(f))[:_MOST_STAGED]
     span = _span(step, config["lanes"], config["unroll"])
     width = -(-min(_TILE_COLUMNS if step.crosses else TASK, max(columns, 1)) // span) * span
-    staged = staged if width <= _TILE_COLUMNS else ()
+    staged = staged if span <= 2 * _TILE_COLUMNS else ()
     height = _TILE_ROWS if staged else max(TASK // width, 1)
     rows, across = work.output.size // max(columns, 1), -(-columns // width)
     scalars = work.scalars() | {"rows": rows, "height": height, "width": width, "across": across}

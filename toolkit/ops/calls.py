@@ -14,7 +14,7 @@ from ..backends import HOST, access
 from ..backends.conversion import Cast
 from ..backends.elementwise import Work
 from ..backends.formula import Formula, infer
-from ..dtypes import Block, DType, Scalar
+from ..dtypes import DType, Scalar
 from ..errors import BadValue
 from ..kernel import I32
 from ..layout import Layout, Shape, contiguous
@@ -86,11 +86,12 @@ def prepare(
 def _output(formula: Formula, places: Places, dtype: DType) -> Layout:
     """As in numpy, a result keeps the memory order that its operands share.
 
-    A cast is row-major, unless it decodes blocks.
+    Blocks and packed codes are slow to read across, so theirs wins. Other casts are row-major.
     """
     shape, device = extent(places)
     full = [p for p in places if isinstance(p, Layout) and p.shape == shape and not p.repeats]
-    orders = {p.order for p in full if formula.nodes or isinstance(p.dtype, Block)}
+    orders = {p.order for p in full if p.dtype.block_size > 1}
+    orders = orders or {p.order for p in full if formula.nodes}
     if len(orders) != 1 or dtype.block_size > 1 or all(p.is_contiguous for p in full):
         return contiguous(dtype, shape, device)
     order = orders.pop()

@@ -52,8 +52,10 @@ def _on_host(side: np.ndarray, blocking: Blocking) -> np.ndarray:
     *batch, rows, depth = side.shape
     lines, steps = blocking.shape(rows, depth)[0], -(-depth // blocking.depth)
     sizes = {"l": lines, "g": blocking.together, "i": blocking.rows, "s": steps}
-    padded = np.zeros((*batch, lines * sizes["g"] * sizes["i"], steps * blocking.depth), side.dtype)
-    padded[..., :rows, :depth] = side
+    padded, shape = side, (*batch, lines * sizes["g"] * sizes["i"], steps * blocking.depth)
+    if shape != side.shape:
+        padded = np.zeros_like(side, shape=shape)
+        padded[..., :rows, :depth] = side
     slow, fast = "ij" if blocking.along_k else "ji"
     order = f"{slow}g{fast}" if blocking.interleave else f"g{slow}{fast}"
     blocks = padded.reshape(*batch, *sizes.values(), blocking.depth)

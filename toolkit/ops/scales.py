@@ -19,13 +19,14 @@ from ..layout import Axis, Layout, Shape, coalesce, layout, row_major
 from ..tensor import Tensor
 
 _SEGMENT = 4096  # short enough to share out, and for float32 to count exactly
+_ACROSS = 256  # rows of a segment that runs across memory: its cache lines serve the next one too
 _HALVINGS = 24  # of a range by value, which is quick for most data; then by the floats in it
 _TINY, _HUGE = np.finfo(F32).tiny, np.finfo(F32).max
 
 
 @plans.cached
 def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, Shape, list[int]]:
-    """The plan, the shape of its segments, and an order of their axes with the scales' first."""
+    """The plan, the shape of its segments, and an order of their axes with the scales' last."""
     shape, device = inputs[0].shape, inputs[0].device
     if dtype.group:
         along, length = (dtype.axis or 0) % len(shape), dtype.group
@@ -46,10 +47,10 @@ def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, S
     dense = [axis for axis in order[:-1] if places[1].axes[axis].stride == 1]
     order = [axis for axis in order[:-1] if axis not in dense] + dense + order[-1:]
     table, *places = (each.with_axes(each.axes[axis] for axis in order) for each in places)
-    length = min(length, table.shape[-1])
+    length = min(_ACROSS if dense and not dtype.group else length, table.shape[-1])
     lanes = backends.module(device, "encode").lanes(device)
     work = measuring(statistic, dtype.form, places, table, length, lanes)
-    order = sorted(range(len(table.axes)), key=lambda axis: -table.axes[axis].stride)
+    order = sorted(range(len(table.axes)), key=lambda i: -table.axes[i].stride or -math.inf)
     segments = (*table.shape[:-1], -(-table.shape[-1] // length))
     return _planned(work, statistic, dtype, inputs[0]), segments, order
 
@@ -113,12 +114,12 @@ class Statistics:
             return np.zeros((2, self.scales))
         plan, shape, order = _plan(statistic, self.dtype, *(each.layout for each in self._inputs))
         pairs = self._launch(plan, math.prod(shape), a, b).reshape(*shape, 2)
-        parts = pairs.transpose(-1, *order).astype(F64, order="C").reshape(2, self.scales, -1)
-        if parts.shape[-1] == 1:
-            return parts[..., 0]
+        parts = pairs.transpose(-1, *order).astype(F64, order="C").reshape(2, -1, self.scales)
+        if parts.shape[1] == 1:
+            return parts[:, 0]
         if statistic in EXTREMES:
-            return np.array([np.fmin.reduce(parts[0], 1), np.fmax.reduce(parts[1], 1)])
-        return parts.sum(-1)
+            return np.array([np.fmin.reduce(parts[0]), np.fmax.reduce(parts[1])])
+        return parts.sum(1)
 
     def percentiles(self, percentile: float, least: Any, greatest: Any) -> np.ndarray:
         """The range between `100 - percentile` and `percentile`, interpolated as numpy does.

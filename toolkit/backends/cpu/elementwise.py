@@ -47,13 +47,15 @@ def _may_stream(out: Layout) -> bool:
 
 
 class _Streaming(plans.Plan):
-    """Streaming stores must be aligned, and a user's array may not be."""
+    """Streaming stores must be aligned, and are a loss where the kernel reads those lines too."""
 
     def __init__(self, job: Callable[[bool], runtime.Job], position: int) -> None:
         self._job, self._position = functools.cache(job), position
 
     def run(self, buffers: tuple[Any, ...]) -> None:
-        self._job(buffers[self._position].ctypes.data % _LINE == 0).run(buffers)
+        *inputs, out = buffers[: self._position + 1]
+        suits = out.ctypes.data % _LINE == 0 and all(each is not out for each in inputs)
+        self._job(suits).run(buffers)
 
     def source(self) -> str:
         return self._job(True).source()

@@ -21,6 +21,7 @@ from benchmarks.rows.startup import BYTECODE
 
 LONGEST = 60  # seconds; a search that has not arrived by then counts as this
 STARTLESS = ["hybrid_vndx", "adaptive_tabu_greywolf"]  # strategies that refuse a first point
+FOLDERS = ["TOOLKIT_HOME", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR"]
 SIZE = 384
 SOURCE = """
 #define JOIN(a, b) a##b
@@ -127,8 +128,8 @@ def ours(seed, start):
     return run
 
 
-def start_bayes_opt(module, seed, start):
-    """It takes neither a start nor a seed, so the start replaces one point of its first sample."""
+def start_bayes_opt(module, start):
+    """It takes no start, so the start replaces one point of its first sample."""
     search = module.BayesianOptimization
     draw = inspect.unwrap(search.draw_latin_hypercube_samples)
 
@@ -139,18 +140,19 @@ def start_bayes_opt(module, seed, start):
         return [(first, self.find_param_config_index(first)), *others][:count]
 
     search.draw_latin_hypercube_samples = from_start
-    module.LatinHypercube = functools.partial(module.LatinHypercube, rng=seed)
 
 
 def kernel_tuner(seed, start, strategy):
     sys.path.append(str(KERNEL_TUNER))
     import kernel_tuner
+    from scipy.stats import qmc
 
     module = importlib.import_module(kernel_tuner.interface._STRATEGY_IMPORTS[strategy])  # untimed
     random.seed(seed), np.random.seed(seed)
+    module.LatinHypercube = qmc.LatinHypercube = functools.partial(qmc.LatinHypercube, rng=seed)
     options = {"max_fevals": len(CONFIGS)}
     if strategy == "bayes_opt":
-        start_bayes_opt(module, seed, start)
+        start_bayes_opt(module, start)
     elif strategy not in STARTLESS:
         options["x0"] = list(start.values())
 
@@ -194,7 +196,7 @@ def cold_search(tuner, seed, times):
     """
     bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(BYTECODE)}
     with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(["TOOLKIT_HOME", "POCL_CACHE_DIR", "XDG_CACHE_HOME"], empty)
+        caches = dict.fromkeys(FOLDERS, empty)
         command = [sys.executable, "-W", "ignore", "-m", __spec__.name, tuner, str(seed)]
         printed = subprocess.check_output(
             command, input=json.dumps(times), env=os.environ | caches | bytecode, text=True

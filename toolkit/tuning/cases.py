@@ -237,6 +237,13 @@ class Cases:
         with plans.recording() as launched:
             return subject.function(*args, **keywords), launched
 
+    def device(self, args: Sequence[Any], keywords: Point) -> str | None:
+        """Where a call runs, if not on the "cpu"."""
+        subject = self.subject
+        given = (*subject.args, *args, *(subject.keywords | keywords).values())
+        away = (x.device for x in given if isinstance(x, Tensor) and x.device != "cpu")
+        return next(away, subject.kernel.device if subject.kernel else None)
+
     def _build(self, shaping: Point) -> Case:
         subject, kernel = self.subject, self.subject.kernel
         ours = (n for n in shaping if not self._is_keyword(n) and n not in self._for_inputs)
@@ -247,9 +254,7 @@ class Cases:
             if not (isinstance(i, int) and 0 <= i < len(original) and is_data(original[i])):
                 raise BadValue(f"outputs and updates number arrays from 0; argument {i} is none")
         args = converted(original, own, self.outputs)
-        given = (*subject.args, *args, *keywords.values())
-        tensors = [x.device for x in given if isinstance(x, Tensor)]
-        away = next((each for each in tensors if each != "cpu"), kernel and kernel.device)
+        away = self.device(args, keywords)
         device = own.get("device", away if kernel or "shape" in own else None)
         arguments = self._operands(args, keywords, device)
         result, launched = self._expect(arguments, shaping)

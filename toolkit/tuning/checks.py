@@ -16,11 +16,21 @@ from .accuracy import compare
 
 _FLOAT32_EPS = 2.0**-23
 _PEAK = 4  # one element may be off by so many tolerances of the largest
+_FEW = 1 << 18  # values, which numpy passes a hundred times before `compare` has compiled
 HEADROOM = 2  # over a precision's bound, which is stated for normal data
 
 
 def rms(values: np.ndarray) -> float:
-    return compare(np.broadcast_to(np.float32(0), values.shape), _finite(values)).rmse
+    """Infinities and NaN count as 0."""
+    flat, unit = _finite(values).ravel("K"), 1.0
+    if flat.dtype == np.float64:  # whose squares can overflow or vanish
+        flat = flat / (unit := _peak(flat) or 1)
+    squares = np.einsum("i,i", flat, flat, dtype=float)  # BLAS would leave threads spinning
+    return unit * math.sqrt(squares / max(flat.size, 1))
+
+
+def _peak(values: np.ndarray) -> float:
+    return max(abs(float(values.max(initial=0))), abs(float(values.min(initial=0))))
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
@@ -54,15 +64,15 @@ class Expected(NamedTuple):
     """A right result. `size` is the magnitude that errors are relative to."""
 
     values: np.ndarray
+    rms: float
     size: float
     peak: float
 
     @classmethod
     def of(cls, result: Any, least: float = 0) -> Expected:
         values = np.array(borrow(result).numpy(), order="C")
-        finite = _finite(values)
-        peak = max(abs(float(finite.max(initial=0))), abs(float(finite.min(initial=0))))
-        return cls(values, max(rms(values), least), max(peak, least))
+        size = rms(values)
+        return cls(values, size, max(size, least), max(_peak(_finite(values)), least))
 
 
 def _step(dtype: DType, tolerance: float) -> float:
@@ -84,6 +94,12 @@ def judge(got: Any, want: Expected, tolerance: float) -> tuple[float, str]:
     values = tensor.numpy()
     if values.dtype == want.values.dtype and np.array_equal(values, want.values):
         return 0.0, ""
+    if values.dtype == np.float32 and values.size <= _FEW and want.rms:
+        with np.errstate(all="ignore"):
+            off = np.subtract(values, want.values, dtype=float)
+        rmse = rms(off)
+        if _peak(off) < _PEAK * tolerance * want.peak and rmse <= tolerance * want.size:
+            return rmse / want.rms, ""
     found, step = compare(values, want.values), _step(tensor.dtype, tolerance)
     if tolerance == math.inf or not found.max_abs:
         return found.relative_rmse, ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..dtypes import Affine, Scalar
 from ..errors import ToolkitError
 from ..kernel import U8
 from ..layout import contiguous, layout
-from ..ops.storage import borrow, on_host, scale_buffers
+from ..ops.storage import borrow, on_host, scale_buffers, stored
 from ..tensor import Tensor
 
 _GUARD = 1 << 14  # bytes on each side
@@ -81,9 +82,13 @@ class Operand:
         dtype, nbytes = self.dtype, self.raw.size
         floats = isinstance(dtype, Scalar) and dtype.kind == "f" and dtype.bits >= 16
         dense = layout(dtype.form, self.axes, 0, "cpu") is contiguous(dtype, self.shape, "cpu")
-        if floats or expected is None or not dense or expected.size != nbytes:
-            return _pattern(_POISON, nbytes)
-        return expected ^ (1 if dtype.name == "bool" else 0xA5)
+        if not floats and dense and expected is not None and expected.size == math.prod(self.shape):
+            right = borrow(expected.reshape(self.shape))
+            if right.dtype != dtype:
+                right = right.astype(dtype, saturate=dtype.block_size == 1)
+            if (raw := stored(right)).size == nbytes:
+                return raw ^ (1 if dtype.name == "bool" else 0xA5)
+        return _pattern(_POISON, nbytes)
 
 
 class Guarded:

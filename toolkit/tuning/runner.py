@@ -108,20 +108,22 @@ class Runner:
                 return True
             raise
 
-    def _lanes(self, case: Case) -> list[Lane]:
+    def _lanes(self, device: str) -> list[Lane]:
         """Our own kernels on the host are validated before they run, and so need no worker."""
-        safe = self.cases.subject.is_operation and case.device in HOST
+        safe = self.cases.subject.is_operation and device in HOST
         if self.cases.local and (safe if self._isolate is None else not self._isolate):
             return [self._inline]
-        _ = case.pickled  # once, and refused here if it cannot be
         if not self._pool:  # several can compile at once, which is most of an OpenCL trial
-            count = 1 if case.device in HOST else min(runtime.threads(), _USUAL_WORKERS)
+            count = 1 if device in HOST else min(runtime.threads(), _USUAL_WORKERS)
             self._pool = [Worker(self.timeout) for _ in range(self._workers or count)]
         return self._pool
 
     def start(self) -> int:
-        """Start the lanes for the call as it was given, and count them."""
-        lanes = self._lanes(self.cases.case({}))
+        """Start the lanes for the call as it was given, and count them.
+
+        A worker takes a while to load, which it can do while the reference is computed.
+        """
+        lanes = self._lanes(self.cases.device((), {}) or "cpu")
         for lane in lanes:
             lane.start()
         return len(lanes)
@@ -188,12 +190,13 @@ class Runner:
             if needed is None:
                 yield self._finish(row)
                 continue
-            lanes, task = self._lanes(needed[0]), (*needed, _SAMPLING, self.cutoffs)
+            lanes, task = self._lanes(needed[0].device), (*needed, _SAMPLING, self.cutoffs)
             if lanes[0] is self._inline:
                 row |= self._inline.measure(*task)
                 if row["status"] != "lost":
                     yield self._finish(row)
                 continue
+            _ = needed[0].pickled  # once, and refused here if it cannot be
             lane = next(x for x in lanes if all(x is not busy for _, busy in flying.values()))
             lane.timeout = self.timeout
             flying[self._submit(lane.measure, *task)] = row, lane
@@ -227,7 +230,7 @@ class Runner:
             return times
         splits = [self.cases.split(row["point"]) for row in rows]
         case, trials = self.cases.case(splits[0][0]), [trial for _, trial in splits]
-        lanes = sorted(self._lanes(case), key=lambda lane: lane.loaded != case.key)
+        lanes = sorted(self._lanes(case.device), key=lambda lane: lane.loaded != case.key)
         hardware = rows[0]["hardware"]
         for lane in lanes[:1] if self.cases.local else lanes * 2:  # until the hardware is right
             if not self.stopped and (times := lane.race(case, trials, seconds, hardware)):

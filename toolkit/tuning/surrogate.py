@@ -91,7 +91,7 @@ class Surrogate:
             del self.seen[next(i for i, each in enumerate(self.seen) if each.seconds >= middle)]
 
     def _scores(self) -> np.ndarray:
-        """Like log times, but bounded. A failure is the slowest; a refusal, being cheap, average."""
+        """Like log times, but bounded. A failure counts as the slowest, a refusal as average."""
         scores = -(np.array([each.seconds for each in self.seen]) ** -0.25)
         if (timed := scores[scores < 0]).size:
             refused = [each.is_refused for each in self.seen]

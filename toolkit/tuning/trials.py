@@ -15,8 +15,7 @@ import numpy as np
 
 from ..backends.cpu import runtime
 from ..errors import BadConfig, BadType, BadValue, BuildError, DeviceError
-from ..ops.cast import asarray
-from ..ops.storage import borrow, stored
+from ..ops.storage import borrow
 from . import machine
 from .cases import Case, Trial
 from .checks import default_tolerance, judge
@@ -100,25 +99,16 @@ class Station:
         if case.expected and written and len(case.expected) != len(written):
             count = len(case.expected)
             raise BadValue(f"the reference gives {count} results for {len(written)} outputs")
-        wanted = dict(zip(written, case.expected or (), strict=False))
+        wanted = dict(zip(written, (each.values for each in case.expected or ()), strict=False))
         self.guarded: dict[int | str, Guarded] = {}
         for name, value in case.arguments.items():
             if isinstance(value, Operand):
-                poison = self._poison(value, wanted.get(name)) if name in case.outputs else None
+                poison = value.poison(wanted.get(name)) if name in case.outputs else None
                 self.guarded[name] = Guarded(value, name in written, poison)
         values = case.arguments | {name: each.value for name, each in self.guarded.items()}
         self.args = [value for name, value in values.items() if isinstance(name, int)]
         self.keywords = {name: value for name, value in values.items() if isinstance(name, str)}
         return self.subject.is_known and machine.is_processor(case.device)
-
-    @staticmethod
-    def _poison(operand: Operand, want: Any) -> np.ndarray:
-        if want is None or want.values.size != math.prod(operand.shape):
-            return operand.poison(None)
-        values = asarray(want.values.reshape(operand.shape))
-        if values.dtype != operand.dtype:
-            values = values.astype(operand.dtype, saturate=operand.dtype.block_size == 1)
-        return operand.poison(stored(values))
 
     def build(self, trial: Trial) -> float:
         start = time.perf_counter()

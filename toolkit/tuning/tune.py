@@ -242,10 +242,8 @@ def tune(
     if work_groups not in (None, *MODES):
         raise BadValue(f"work_groups is one of {', '.join(map(repr, MODES))}; got {work_groups!r}")
     subject = Subject(function, args, keywords)
-    on_host = subject.is_operation and not any(
-        getattr(x, "device", "cpu") not in HOST for x in (*subject.args, *keywords.values())
-    )
-    if work_groups and (on_host or not subject.is_known):
+    cases = Cases(subject, reference, tolerance, None, outputs, updates, flops)
+    if work_groups and not (subject.is_known and cases.device((), {}) not in (None, *HOST)):
         raise BadValue("work_groups is for kernels on an OpenCL device")
     if subject.is_operation and "config" not in subject.named:
         raise BadValue(f"{subject.name} has no parameters to tune; tk.sweep compares its options")
@@ -255,7 +253,6 @@ def tune(
         if space is None and not work_groups:
             raise BadValue("say what to try, as in space={'TILE': [4, 8, 16]}")
         space = {} if space is None else space
-    cases = Cases(subject, reference, tolerance, None, outputs, updates, flops)
     cases.untuned, grids = True, None if space is None else Space(space)
     names = grids.names if grids else []
     cases.check(names)

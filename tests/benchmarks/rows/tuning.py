@@ -29,5 +29,6 @@ def case(strategy):
     return Case(f"gemm 384, 540 configs, {strategy}", prepare, ours, [kernel_tuner], 2)
 
 
-# Replayed on the recorded times, this strategy of Kernel Tuner's needs the fewest tries.
-ROWS = [Row("tuning", "Time to within 5% of the best config", "time", [case("bayes_opt")])]
+# In `tuning_replay`, these strategies need the fewest tries: in the geometric mean, and the median.
+CASES = [case("diff_evo"), case("bayes_opt")]
+ROWS = [Row("tuning", "Time to within 5% of the best config", "time", CASES)]

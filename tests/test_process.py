@@ -270,6 +270,18 @@ def test_ctrl_c_and_exit_while_saving_leave_the_old_file_alone(run, tmp_path):
     assert [path.read_bytes() for path in folder.iterdir()] == [b"old"]
 
 
+def test_a_thread_that_outlives_the_main_one_saves_and_loads(run, tmp_path):
+    code = """
+        def late():
+            threading.main_thread().join()
+            tk.save(os.environ["FILE"], np.arange(2_200_000))
+            print(tk.load(os.environ["FILE"]).numpy().sum() == 2_199_999 * 1_100_000)
+
+        threading.Thread(target=late).start()
+    """
+    assert run(code, FILE=str(tmp_path / "t.npy")) == "True"
+
+
 def test_exit_while_threads_are_in_kernels(run):
     run("""
         a, busy = np.ones((512, 512), "f4"), threading.Semaphore(0)

@@ -111,17 +111,21 @@ class Source(io.RawIOBase):
         moved = self._fill(part, start)
         return moved == part.size or moved > 0 and self._complete(part[moved:], start + moved)
 
-    def copy(self, start: int, count: int) -> np.ndarray:
-        """Bytes in memory of their own. Threads share a long read."""
-        data = allocate("cpu", count)
-        if count <= PIECE:
-            whole = self._complete(data, start)
-        else:
+    def _complete_in_pieces(self, data: np.ndarray, start: int) -> bool:
+        starts = range(start, start + data.size, PIECE)
+        pieces = np.split(data, range(PIECE, data.size, PIECE))
+        try:
             from concurrent.futures import ThreadPoolExecutor
 
-            parts = np.split(data, range(PIECE, count, PIECE))
             with ThreadPoolExecutor(threads()) as pool:
-                whole = all(pool.map(self._complete, parts, range(start, start + count, PIECE)))
+                return all(pool.map(self._complete, pieces, starts))
+        except RuntimeError:  # pools refuse work once the main thread has ended
+            return all(map(self._complete, pieces, starts))
+
+    def copy(self, start: int, count: int) -> np.ndarray:
+        """Bytes in memory of their own."""
+        data = allocate("cpu", count)
+        whole = (self._complete if count <= PIECE else self._complete_in_pieces)(data, start)
         self.check_unchanged()  # last, so that a change during the read counts too
         if not whole:
             raise self.damaged("it ends early")

@@ -21,6 +21,10 @@ _COSTS = {"file size": "bytes", "time per token": "token_seconds", "prompt time"
 _STOPS = 101
 
 
+def _size(nbytes: float) -> str:
+    return f"{nbytes / 1e6:.4g} MB" if nbytes < 1e9 else f"{nbytes / 1e9:.4g} GB"
+
+
 class Budget(Panel):
     """`plan` is the best plan within the budget that the slider shows."""
 
@@ -32,6 +36,7 @@ class Budget(Panel):
         self.cost, self._is_listing = widgets.ToggleButtons(options=measured), False
         self.budget = widgets.SelectionSlider(options=[0], layout={"width": "450px"})
         self.path, self._facts = widgets.Text("model.gguf"), html(TABLES)
+        self._facts.layout.max_width = "650px"
         self.save_button = widgets.Button(description="Save", icon="download")
         self.cost.observe(lambda _: self._list_budgets(), "value")
         self.budget.observe(lambda _: None if self._is_listing else self._replan(), "value")
@@ -49,7 +54,7 @@ class Budget(Panel):
         self._front = self._survey.front(cost, rules=self._rules)
         least, most = self._front[cost].iloc[[0, -1]]
         limits = np.unique(np.linspace(least, most, _STOPS)).tolist()
-        named = (lambda size: f"{size / 1e6:,.4g} MB") if cost == "bytes" else duration
+        named = _size if cost == "bytes" else duration
         self._is_listing = True
         self.budget.options = [(named(limit), limit) for limit in limits]
         self.budget.index, self._is_listing = len(limits) // 3, False

@@ -1,5 +1,6 @@
 """Saving and loading, beside each format's own library. The files stay in the system's cache."""
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -64,7 +65,11 @@ def ours(d):
     if d.kind == "npy":
         yield variant("ours", d, lambda p, a: tk.save(p, a["0"]), lambda p: {"0": tk.load(p)})
     else:
-        yield variant("ours", d, tk.save, lambda path: dict(tk.load(path)))
+        # The library adds this key. Both write the same bytes, since a copy's speed varies with
+        # its offset: on Zen 3, threefold.
+        metadata = {"general.architecture": "none"} if d.kind == "gguf" else None
+        save = functools.partial(tk.save, metadata=metadata)
+        yield variant("ours", d, save, lambda path: dict(tk.load(path)))
 
 
 @side("formats")

@@ -102,6 +102,16 @@ def test_random_geometry(types, each_isa):
         assert error(got, by_definition(wide(x), dense, **options)) <= limit
 
 
+@pytest.mark.parametrize("dtype", ["int4", "float6_e2m3fn"])
+def test_one_channel_of_codes_narrower_than_a_byte(dtype, device):
+    rng, plain = np.random.default_rng(0), ((1, 1), [(0, 0)] * 2, (1, 1))
+    x, w = operand(rng, dtype, (1, 4, 12, 1)), operand(rng, dtype, (1, 2, 4, 1))
+    want = by_definition(wide(x), wide(w), *plain)
+    x, w = x.to(device), w.to(device)
+    assert error(tk.conv2d(x, w), want) < 3e-6
+    assert error(tk.depthwise_conv2d(x, w.reshape(2, 4, 1)), want) < 3e-6
+
+
 @pytest.mark.parametrize("taps", [2, 5, 9])
 def test_depthwise_integers_at_every_edge(taps):
     rng = np.random.default_rng(taps)

@@ -10,7 +10,7 @@ from products import BOUNDS, error, guarded, operand, wide
 
 import toolkit as tk
 from toolkit import plans
-from toolkit.backends.cpu import jit, matmul, runtime, schemes
+from toolkit.backends.cpu import jit, matmul, pool, runtime, schemes
 from toolkit.backends.cpu.defaults import configure
 from toolkit.backends.cpu.gemm import gemm
 from toolkit.dtypes import Block
@@ -141,8 +141,11 @@ def test_a_long_product_goes_in_rounds(monkeypatch):
     monkeypatch.setattr(matmul, "_PRODUCTS_PER_ROUND", 1)
     rng, config = np.random.default_rng(0), {"mc": 7, "nc": 16, "threads": 2}
     x, w = operand(rng, "float32", (41, 33)), operand(rng, "float32", (83, 33))
-    assert len(plan_of(x, w, config=config)._jobs) > 2
     check(x, w, "highest", config)
+    rounds, runner = [], pool.runner()
+    monkeypatch.setattr(pool, "runner", lambda: lambda *args: rounds.append(runner(*args)))
+    check(x, w, "highest", config)
+    assert len(rounds) > 1
 
 
 @pytest.mark.parametrize("rows", [1, 3, 50])
@@ -235,7 +238,7 @@ def test_a_long_integer_dot_product_is_exact_and_copies_nothing():
 def test_changing_shapes_reuse_kernels():
     rng, sources = np.random.default_rng(0), set()
     for m, n, k in rng.integers(100, 130, (200, 3)):
-        sources.add(plan_of(np.ones((m, k), "f4"), np.ones((n, k), "f4"))._jobs[0].code)
+        sources.add(plan_of(np.ones((m, k), "f4"), np.ones((n, k), "f4"))._job.code)
     assert len(sources) < 10
 
 

@@ -9,7 +9,7 @@ from ...kernel.llvm import LLVMBuilder
 from ..encode import Work
 from . import runtime
 
-_TASK_NANOSECONDS = 8000
+_TASK_NANOSECONDS, _ROUND_NANOSECONDS = 8000, 10**8
 
 
 def lanes(device: str) -> int:
@@ -26,4 +26,5 @@ def plan(device: str, work: Work) -> runtime.Job:
     per_task = -(-_TASK_NANOSECONDS // work.cost)
     scalars = work.scalars | {"items": work.items, "per_task": per_task}
     code, tasks = runtime.kernel(_items, work.write, *work.args), -(-work.items // per_task)
-    return runtime.Job(code, work.buffers, scalars, tasks, runtime.threads())
+    rounds = work.items * work.cost // (runtime.threads() * _ROUND_NANOSECONDS)
+    return runtime.Job(code, work.buffers, scalars, tasks, runtime.threads(), rounds)

@@ -56,9 +56,8 @@ class _Task:
         k.unchanging |= EPILOGUE_INPUTS
         self.operands, self.lanes = Operands(k, product), scheme.stored.lanes
         mc, nc, across = k.parameter("mc"), k.parameter("nc"), k.parameter("column_blocks")
-        task, previous = (k.parameter("first") + each for each in (k.task, k.previous_task))
-        self.number, m_block, n_block = unravel(task, [k.parameter("row_blocks"), across])
-        self.has_rows = (k.previous_task >= 0) & (previous / across).eq(task / across)
+        self.number, m_block, n_block = unravel(k.task, [k.parameter("row_blocks"), across])
+        self.has_rows = (k.previous_task >= 0) & (k.previous_task / across).eq(k.task / across)
         self.batch, self.m, self.n = self.operands.batch(self.number), m_block * mc, n_block * nc
         self.rows = k.min(mc, self.operands.M - self.m)
         self.columns = k.min(nc, self.operands.N - self.n)

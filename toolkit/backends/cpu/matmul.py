@@ -70,16 +70,12 @@ class _Gemm(plans.Plan):
         self._flushes = product.precision != "fast" and "bfloat16" in self.config["family"]
 
     @functools.cached_property
-    def _jobs(self) -> list[runtime.Job]:
-        """A long product goes in rounds, so that Ctrl-C can stop it."""
+    def _job(self) -> runtime.Job:
         scalars, sizes, threads = self._scalars, self.product.sizes, self.config["threads"]
         code = runtime.kernel(gemm, self.product.shapeless, self.scheme)
         tasks = sizes[3] * scalars["row_blocks"] * scalars["column_blocks"]
-        each = threads * max(tasks * _PRODUCTS_PER_ROUND // max(math.prod(sizes), 1), 4)
-        return [
-            runtime.Job(code, self._names, scalars | {"first": at}, min(each, tasks - at), threads)
-            for at in range(0, tasks, each)
-        ]
+        rounds = math.prod(sizes) // (threads * _PRODUCTS_PER_ROUND) + 1
+        return runtime.Job(code, self._names, scalars, tasks, threads, rounds)
 
     @functools.cached_property
     def _exact(self) -> plans.Plan:
@@ -111,18 +107,17 @@ class _Gemm(plans.Plan):
         return packed
 
     def run(self, buffers: tuple[Any, ...]) -> None:
-        jobs, tensors, kept = self._jobs, buffers[:-1], buffers[-1]
-        packed = scratch = workspace.memory(self._scalars["workspace_stride"] * jobs[0].threads)
+        job, tensors, kept = self._job, buffers[:-1], buffers[-1]
+        packed = scratch = workspace.memory(self._scalars["workspace_stride"] * job.threads)
         if self.scheme.kept and (packed := kept.get(self._key)) is None:
             packed = self._pack(tensors, kept)
         subnormal = np.zeros(1, U8) if self._flushes else _IGNORED
-        for job in jobs:
-            job.start((*tensors, packed, scratch, subnormal))
+        job.start((*tensors, packed, scratch, subnormal))
         if self._flushes and (subnormal[0] or self.scheme.kept and packed[-1]):
             self._exact.run(buffers)
 
     def source(self) -> str:
-        return self._jobs[0].source()
+        return self._job.source()
 
 
 def plan(product: Product, config: plans.Config) -> plans.Plan:

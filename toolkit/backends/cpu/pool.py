@@ -21,7 +21,7 @@ from ...kernel.llvm import LLVMBuilder, operand
 from .jit import Kernel
 
 MAX_THREADS = 256
-KERNEL, TASKS, THREADS, SCALARS = range(4)  # a job's words
+KERNEL, FIRST, TASKS, THREADS, SCALARS = range(5)  # a job's words
 _STATE, _LOCK, _JOB, _ARRAYS, _NEXT, _END, _THREAD = range(7)  # a slot's words
 _SLOT_WORDS = 16  # two cache lines, so that the prefetcher does not pair neighbours
 _IDLE, _POSTED, _RUNNING, _ASLEEP = range(4)
@@ -134,18 +134,18 @@ def runner() -> Callable[[int, tuple[np.ndarray, ...]], None]:
     """A function that takes a job's address and its arrays, and returns when all tasks are done."""
     k = _Atomics()
     job, arrays = k.arguments[0], k.arguments[1] + tuple.__basicsize__
-    tasks, threads = k.pointer(job, I64)[TASKS], k.pointer(job, I64)[THREADS]
+    first, tasks, threads = (k.pointer(job, I64)[word] for word in (FIRST, TASKS, THREADS))
     shared = k.variable(threads > 1)
     with k.when(shared.value):
         shared.value = k.replace(k.slot(0) + _STATE, _IDLE, _RUNNING)
     with k.when(~shared.value):
-        for task in k.range(tasks):
-            k.run_task(job, arrays, task, task - 1, 0)
+        for task in k.range(first, first + tasks):
+            k.run_task(job, arrays, task, k.where(task > first, task - 1, -1), 0)
     with k.when(shared.value):
         for thread in k.range(threads):
             slot = k.slot(thread)
             slot[_JOB], slot[_ARRAYS] = job, arrays
-            slot[_NEXT], slot[_END] = tasks * thread // threads, tasks * (thread + 1) // threads
+            slot[_NEXT], slot[_END] = (first + tasks * (thread + i) // threads for i in (0, 1))
         for thread in k.range(1, threads):
             with k.when(k.update("xchg", k.slot(thread) + _STATE, _POSTED).eq(_ASLEEP)):
                 k.wake(k.slot(thread))

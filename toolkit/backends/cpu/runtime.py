@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from ...kernel import isa as isas
 from ...kernel.llvm import LLVMBuilder
 from . import jit, pool
 
+_TASKS_IN_A_ROUND = 4  # for each thread, at the least
 _settings: dict[str, Any] = {}
 os.register_at_fork(after_in_child=plans.forget)  # new jobs then start the child's own workers
 
@@ -60,8 +62,18 @@ def kernel(write: Callable[..., None], *args: Any) -> jit.Kernel:
     return _compile(isa(), write, *args)
 
 
+def _in_rounds(words: np.ndarray, rounds: int, buffers: tuple[Any, ...]) -> None:
+    words, tasks = words.copy(), int(words[pool.TASKS])
+    for first, stop in itertools.pairwise(tasks * i // rounds for i in range(rounds + 1)):
+        words[[pool.FIRST, pool.TASKS]] = first, stop - first
+        pool.runner()(words.ctypes.data, buffers)
+
+
 class Job(plans.Plan):
-    """`tasks` runs of a kernel. `run` takes numpy arrays, in the order that `buffers` names."""
+    """`tasks` runs of a kernel. `run` takes numpy arrays, in the order that `buffers` names.
+
+    A long job goes in `rounds`, between which Ctrl-C can stop it.
+    """
 
     def __init__(
         self,
@@ -70,6 +82,7 @@ class Job(plans.Plan):
         scalars: Mapping[str, Any],
         tasks: int = 1,
         threads: int = 1,
+        rounds: int = 1,
     ) -> None:
         self.code, self.threads = code, max(min(threads, tasks), 1)
         self.config, self.space = {}, {}
@@ -79,7 +92,9 @@ class Job(plans.Plan):
             value = buffers.index(name) if name in code.buffers else scalars[name]
             words[at:].view(type)[0] = value
         pool.grow(self.threads)
-        self.start = functools.partial(pool.runner(), words.ctypes.data)
+        self.start: Callable[[Any], None] = functools.partial(pool.runner(), words.ctypes.data)
+        if (rounds := min(rounds, tasks // (_TASKS_IN_A_ROUND * self.threads))) > 1:
+            self.start = functools.partial(_in_rounds, words, rounds)
 
     def run(self, buffers: tuple[Any, ...]) -> None:
         self.start(buffers)

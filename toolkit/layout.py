@@ -126,6 +126,11 @@ def contiguous(dtype: DType, shape: Shape, device: str) -> Layout:
     return strided(dtype, shape, row_major(shape), 0, device)
 
 
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size in (1, room) for size, room in pairs)
+
+
 def check_rows(dtype: Block, shape: Shape) -> None:
     length = shape[-1] if shape else 1
     if length % dtype.block_size:

@@ -28,8 +28,8 @@ def form(layout: Layout) -> Form:
         return stride if stride in (0, 1) else None
 
     axes, step = layout.axes, layout.dtype.block_size
-    starts = [layout.offset, *(axis.stride for axis in axes if axis.size > 1)]
-    if 1 in starts[1:]:
+    starts = [layout.offset, *(axis.stride for axis in axes if axis.size > 1 or axis.stride == 1)]
+    if 1 in starts[1:]:  # a second such axis, even of one element, has rows that start anywhere
         del starts[starts.index(1, 1)]
     return Form(
         layout.dtype,
@@ -51,6 +51,18 @@ def scalars(name: str, layout: Layout) -> dict[str, int]:
 def buffers(name: str, dtype: DType) -> list[str]:
     """The names of a tensor's `buffers`."""
     return [name, f"{name}_scale", f"{name}_zero_point"] if isinstance(dtype, Affine) else [name]
+
+
+def sizes(layout: Layout) -> dict[str, int]:
+    return {f"size{axis}": size for axis, size in enumerate(layout.shape)}
+
+
+def coordinates(k: Builder, index: Value, rank: int) -> list[Value]:
+    """Those of an element in the first `rank` axes of the row-major shape that `sizes` gave."""
+    at: list[Value] = []
+    for size in (k.parameter(f"size{axis}") for axis in range(rank - 1, 0, -1)):
+        at, index = [index % size, *at], index // size
+    return [index, *at][:rank]
 
 
 def storage(dtype: DType) -> Scalar:

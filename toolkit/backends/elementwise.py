@@ -100,7 +100,7 @@ class Work(NamedTuple):
         return [*names, *access.buffers("out", self.output.dtype), "failed"]
 
     def scalars(self) -> dict[str, int]:
-        values = {f"size{i}": size for i, size in enumerate(self.shape)}
+        values = access.sizes(self.output)
         for name, place in self.places.items():
             values |= access.scalars(name, place)
         return values
@@ -120,16 +120,6 @@ class Work(NamedTuple):
         walked = iter(place if place.axes else place.broadcast((1,)) for place in places)
         inputs = tuple(place and next(walked) for place in self.inputs)
         return self._replace(inputs=inputs, output=next(walked))
-
-
-def coordinates(k: Builder, row: Value, rank: int) -> list[Value]:
-    """A row's place along every axis but the last."""
-    found = []
-    for axis in range(rank - 2, 0, -1):
-        size = k.parameter(f"size{axis}")
-        found.append(row % size)
-        row = row / size
-    return [row, *reversed(found)][: rank - 1]
 
 
 def _decode(tensor: Access, runs: Sequence[Run], adjacent: bool) -> Iterable[Value]:

@@ -20,7 +20,7 @@ from ..kernel.llvm import LLVMBuilder
 from ..kernel.math import nearest
 from ..layout import Layout
 from . import access
-from .access import Access, Form, Run
+from .access import Access, Form, Run, coordinates, sizes
 
 NO_FAULT = np.iinfo(I64).max
 _SETS = 4  # of blocks in an item of `encode_bytes`, so that their divisions overlap
@@ -37,26 +37,21 @@ class Work(NamedTuple):
     scalars: dict[str, Any]
 
 
-def sizes(layout: Layout) -> dict[str, int]:
-    return {f"size{axis}": size for axis, size in enumerate(layout.shape)}
-
-
-def coordinates(k: Builder, index: Value, rank: int) -> list[Index]:
-    """Those of an element of a row-major array whose shape `sizes` gave."""
-    at: list[Index] = []
-    for size in (k.parameter(f"size{axis}") for axis in range(rank - 1, 0, -1)):
-        at, index = [index % size, *at], index // size
-    return [index, *at]
+def arguments(inputs: Sequence[Layout]) -> tuple[dict[str, Any], list[str]]:
+    """The scalars and the buffers of "values", and of their "weights" if there are any."""
+    scalars: dict[str, Any] = {}
+    buffers = []
+    for name, layout in zip(["values", "weights"], inputs, strict=False):
+        scalars |= access.scalars(name, layout)
+        buffers += access.buffers(name, layout.dtype)
+    return scalars, buffers
 
 
 def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -> Work:
     """`inputs` are the values, and their importance if there is any."""
-    names, blocks = ["values", "weights"][: len(inputs)], inputs[0].size // format.block_size
+    (scalars, buffers), blocks = arguments(inputs), inputs[0].size // format.block_size
     closed = format.rule is not None and (effort == 0 or effort == 1 == len(inputs))
-    scalars, buffers = sizes(inputs[0]) | {"blocks": blocks}, ["out", "fault"]
-    for name, layout in zip(names, inputs, strict=True):
-        scalars |= access.scalars(name, layout)
-        buffers += access.buffers(name, layout.dtype)
+    scalars, buffers = scalars | sizes(inputs[0]) | {"blocks": blocks}, ["out", *buffers, "fault"]
     source, items = inputs[0], -(-blocks // lanes)
     cost = format.block_size * (2 if closed else 4 + 20 * effort**2)
     across = lanes > 1 and is_transposed(source) and source.shape[0] >= lanes

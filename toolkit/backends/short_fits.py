@@ -12,8 +12,8 @@ from ..dtypes.batch import Column
 from ..kernel import F32, I32, U32, Builder, Index, Value
 from ..layout import Layout, Shape
 from . import access
-from .access import Access, Form, Run
-from .encode import Work, coordinates
+from .access import Access, Form, Run, coordinates
+from .encode import Work, arguments
 from .statistics import squared_error, trials
 
 MOST_VALUES = 512  # to a scale
@@ -28,10 +28,8 @@ def searching(
     scalars = {"scales": math.prod(scales), "count": math.prod(spans)}
     for axis, (size, span) in enumerate(zip(scales, spans, strict=True)):
         scalars |= {f"size{axis}": size, f"span{axis}": span}
-    buffers = ["out", "first", "second"]
-    for name, layout in zip(["values", "weights"], inputs, strict=False):
-        scalars |= access.scalars(name, layout)
-        buffers += access.buffers(name, layout.dtype)
+    given, names = arguments(inputs)
+    scalars, buffers = scalars | given, ["out", "first", "second", *names]
     args = search, dtype, tuple(span > 1 for span in spans), *map(access.form, inputs)
     return Work(fit, args, -(-scalars["scales"] // lanes), 50 * scalars["count"], buffers, scalars)
 
@@ -64,7 +62,7 @@ def fit(
         k.buffer("out", F32).store(first + scales * n, value, scales - first)
 
 
-def _gather(source: Access, boxes: list[list[Index]], shared: tuple[bool, ...]) -> Column:
+def _gather(source: Access, boxes: list[list[Value]], shared: tuple[bool, ...]) -> Column:
     """The values of each lane's box."""
     k, spans = source.k, [source.k.parameter(f"span{axis}") for axis in range(len(shared))]
 
@@ -115,15 +113,14 @@ def _least_error(
     best, centre = ([k.variable(end) for end in first] for _ in range(2))
     least = k.variable(k.constant(math.inf, F32, values.lanes))
     table = k.table(trials(dtype.symmetric).astype(F32).ravel())
-    middle = (storage.min + storage.max + 1) // 2
     for trial in k.range(len(trials(dtype.symmetric))):
         moves = (table[3 * trial + 2] > 0).spread(values.lanes)
         for end, found in zip(centre, best, strict=True):
             end.value = k.where(moves, found.value, end.value)
         low, high = (end.value * table[3 * trial + n] for n, end in enumerate(centre))
         if dtype.symmetric:
-            scale = k.max(-low, high) * (1 / (storage.max - middle))
-            zero = k.constant(middle, F32)
+            scale = k.max(-low, high) * (1 / (storage.max - storage.middle))
+            zero = k.constant(storage.middle, F32)
         else:
             scale = (high - low) * (1 / (storage.max - storage.min))
             zero = storage.min - k.call("rint", low / scale)

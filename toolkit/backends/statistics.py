@@ -15,8 +15,8 @@ from ..dtypes import Affine
 from ..kernel import F32, I32, Builder, Index, Value
 from ..layout import Layout
 from . import access
-from .access import Access, Form, Run
-from .encode import Work, coordinates, sizes
+from .access import Access, Form, Run, coordinates, sizes
+from .encode import Work, arguments
 
 EXTREMES = ("bounds", "neighbours")  # a least and a greatest; the other statistics are sums
 
@@ -29,10 +29,8 @@ def measuring(
     segments = -(-row // length)
     scalars = sizes(scales) | access.scalars("table", scales)
     scalars |= {f"size{len(outer)}": segments, "row": row, "length": length}
-    buffers = ["out", "first", "second"]
-    for name, layout in zip(["values", "weights"], inputs, strict=False):
-        scalars |= access.scalars(name, layout)
-        buffers += access.buffers(name, layout.dtype)
+    given, names = arguments(inputs)
+    scalars, buffers = scalars | given, ["out", "first", "second", *names]
     axis: int | None = -1 if length % 16 == 0 or segments == 1 else None
     if outer and lanes > 1 and inputs[0].axes[-2].stride == 1:
         axis, scalars["width"] = -2, outer[-1]

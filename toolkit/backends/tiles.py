@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from .. import plans
 from ..dtypes import Block
 from ..kernel import Builder, Index, Type, Value
-from .access import Access, Form, Run, storage
-from .elementwise import Step, Work, coordinates, write_step
+from .access import Access, Form, Run, coordinates, storage
+from .elementwise import Step, Work, write_step
 
 TASK = 1 << 14  # values; a thread is worth waking for one task
 _TILE_ROWS, _TILE_COLUMNS = 128, 128  # where an operand runs down the columns
@@ -77,7 +77,7 @@ def _planes(k: Builder, rank: int, top: Value, bottom: Value) -> Iterator[Any]:
     size = k.parameter(f"size{rank - 2}")
     for plane in k.range(top / size, (bottom - 1) / size + 1):
         first = plane * size
-        yield coordinates(k, plane, rank - 1), (k.max(top - first, 0), k.min(bottom - first, size))
+        yield coordinates(k, plane, rank - 2), (k.max(top - first, 0), k.min(bottom - first, size))
 
 
 def write_tile(

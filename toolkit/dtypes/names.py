@@ -123,8 +123,7 @@ def affine(
 
 
 def _with_given_scales(type: Affine, scale: np.ndarray, zero_point: Any) -> Affine:
-    storage = type.storage
-    middle = (storage.min + storage.max + 1) // 2
+    storage, middle = type.storage, type.storage.middle
     zero = np.asarray((middle if type.symmetric else 0) if zero_point is None else zero_point)
     if scale.dtype.kind not in "fiuV" or zero.dtype.kind not in "iu":
         raise BadType("scales must be numbers, and zero points integers")

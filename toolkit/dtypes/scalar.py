@@ -31,6 +31,7 @@ class Scalar(DType):
         if self.is_integer:
             self.max = 2 ** (bits - (self.kind == "i")) - 1
         self.min: Any = {"f": -self.max, "i": -self.max - 1}.get(self.kind, 0)
+        self.middle: Any = (self.min + self.max + 1) // 2  # the zero point of a symmetric type
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)

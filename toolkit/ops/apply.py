@@ -17,10 +17,10 @@ from ..dtypes import Affine, Block, DType, Scalar
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT32, FLOAT64
 from ..errors import BadType, BadValue
-from ..layout import Layout, Shape, contiguous
+from ..layout import Layout, Shape, broadcasts, contiguous
 from ..tensor import Tensor
 from . import outputs
-from .calls import PLAIN, Call, Places, extent, fails, kinds, prepare
+from .calls import NO_FAILURE, PLAIN, Call, Places, extent, kinds, launch_with_flag, prepare
 from .encoding import encode
 from .storage import borrow, copied, scale_buffers, stretched, to
 from .trace import Traced, extend
@@ -70,7 +70,7 @@ def apply(
         buffers = _with_numbers(call, buffers)
     if not checked:
         plans.launch(plan, buffers + data)
-    elif fails(call, buffers + data):
+    elif launch_with_flag(plan, buffers + data, place.device, NO_FAILURE):
         raise _unrepresentable(formula, values, dtype or place.dtype, cast)
     if unpacked:
         data = (outputs.packed(data[0], place), *scales)
@@ -130,8 +130,7 @@ def _unrepresentable(formula: Formula, values: Sequence[Any], dtype: DType, cast
 def _check_result(formula: Formula, places: Places, out: Layout, typed: bool) -> tuple[Shape, str]:
     """The operands' extent, if their result suits `out`."""
     shape, device = extent(places)
-    pairs = zip(shape[::-1], out.shape[::-1], strict=False)
-    if len(shape) > len(out.shape) or any(size not in (1, room) for size, room in pairs):
+    if not broadcasts(shape, out.shape):
         raise BadValue(f"the result has shape {shape}, but `out` has {out.shape}")
     whole = not typed and out.dtype.compute.kind != "f"
     if whole and (result := infer(formula, kinds(places)).result).kind == "f":

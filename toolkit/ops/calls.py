@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,7 +21,7 @@ from ..layout import Layout, Shape, contiguous
 
 Places: TypeAlias = tuple[Layout | type, ...]  # a Python number has only its type
 PLAIN = Cast()
-_NO_FAILURE = np.zeros(1, I32)
+NO_FAILURE = np.zeros(1, I32)
 
 
 class Call(NamedTuple):
@@ -29,19 +29,24 @@ class Call(NamedTuple):
     place: Layout  # of the output
     allocate: Callable[[], Any]
     numbers: tuple[tuple[int, Scalar], ...]  # where they lie among the buffers, and their types
-    checked: bool  # whether to launch it with `fails`
+    checked: bool  # whether it sets a flag on meeting a value that the output cannot hold
     unpacked: bool  # whether it writes a byte for each code, of a type that has narrower ones
+
+
+def shared_device(layouts: Iterable[Layout]) -> str:
+    first, *others = sorted({place.device for place in layouts}) or ["cpu"]
+    if others:
+        raise BadValue(
+            f"the operands are on {first!r} and {others[0]!r}; move one with .to({others[0]!r})"
+        )
+    return first
 
 
 @functools.lru_cache(maxsize=2048)
 def extent(places: Places) -> tuple[Shape, str]:
     """The shape that the operands broadcast to, and their device."""
     layouts = [place for place in places if isinstance(place, Layout)]
-    first, *others = sorted({place.device for place in layouts}) or ["cpu"]
-    if others:
-        raise BadValue(
-            f"the operands are on {first!r} and {others[0]!r}; move one with .to({others[0]!r})"
-        )
+    device = shared_device(layouts)
     columns = itertools.zip_longest(*(place.shape[::-1] for place in layouts), fillvalue=1)
     sizes = [set(column) - {1} or {1} for column in columns]
     if any(len(each) > 1 for each in sizes):
@@ -49,7 +54,7 @@ def extent(places: Places) -> tuple[Shape, str]:
         raise BadValue(
             f"shapes {shapes} do not broadcast: from the last axis on, sizes must be equal or 1"
         )
-    return tuple(each.pop() for each in reversed(sizes)), first
+    return tuple(each.pop() for each in reversed(sizes)), device
 
 
 def kinds(places: Places) -> tuple[DType | type, ...]:
@@ -115,13 +120,14 @@ def _problem(work: Work, places: Places) -> plans.Problem:
     return plans.Problem(formula.name, signature, work.shape, out.device, flops, nbytes)
 
 
-def fails(call: Call, buffers: tuple[Any, ...]) -> bool:
-    """Launch a checked call, and tell whether it met a value that the output cannot hold."""
-    device, flag = call.place.device, _NO_FAILURE.copy()
+def launch_with_flag(
+    plan: plans.Plan, buffers: tuple[Any, ...], device: str, first: np.ndarray
+) -> int:
+    """Launch with one more buffer, a number that starts as `first`, and return what it becomes."""
     if device in HOST:
-        plans.launch(call.plan, buffers + (flag,))
-        return flag.item() != 0
+        plans.launch(plan, buffers + (flag := first.copy(),))
+        return flag.item()
     memory = backends.module(device, "memory")
-    remote = memory.upload(device, flag)
-    plans.launch(call.plan, (*buffers, remote))
-    return memory.download(device, remote, 0, flag.nbytes).any()
+    remote = memory.upload(device, first)
+    plans.launch(plan, (*buffers, remote))
+    return memory.download(device, remote, 0, first.nbytes).view(first.dtype).item()

@@ -15,6 +15,7 @@ from ..errors import BadType, BadValue
 from ..kernel import I64
 from ..layout import Layout, coalesce, contiguous
 from ..tensor import Tensor
+from .calls import launch_with_flag
 from .storage import block_rows, borrow, empty, frombuffer, stretched, to
 
 _CLEAN = np.array([NO_FAULT], I64)
@@ -72,18 +73,10 @@ def launch(
     """Launch a kernel that writes blocks, and explain its fault if it reports one."""
     if plan is None:
         return out
-    device = out.layout.device
-    if device in backends.HOST:
-        fault = _CLEAN.copy()
-        plans.launch(plan, (out.buffers[0], fault, *buffers))
-    else:
-        memory = backends.module(device, "memory")
-        remote = memory.upload(device, _CLEAN)
-        plans.launch(plan, (out.buffers[0], remote, *buffers))
-        fault = memory.download(device, remote, 0, _CLEAN.nbytes).view(I64)
-    if fault[0] != NO_FAULT:
+    fault = launch_with_flag(plan, out.buffers + buffers, out.layout.device, _CLEAN)
+    if fault != NO_FAULT:
         size = out.dtype.block_size
-        *row, start = map(int, np.unravel_index(fault[0] * size, out.shape))
+        *row, start = map(int, np.unravel_index(fault * size, out.shape))
         whole = source.astype("float32") if source.layout.has_transposed_blocks else source
         line = whole[*row].numpy() if isinstance(whole.dtype, Block) else whole[*row]
         values = np.asarray(line[start : start + size])

@@ -15,6 +15,7 @@ from ..dtypes import Affine, Block, DType, Scalar, affine
 from ..dtypes import dtype as as_dtype
 from ..errors import BadValue
 from ..kernel import F32
+from ..layout import broadcasts
 from ..tensor import Tensor
 from .calibration import Hessian, as_hessian, calibrated
 from .encoding import check_encodable, encode, refusal, spread
@@ -100,8 +101,7 @@ def _check_percentile(percentile: Any, dtype: DType, searches: bool) -> None:
 def _weights(importance: Any, tensor: Tensor) -> np.ndarray | None:
     """Checked importance, with at most 1 as its greatest. None if it is all zero."""
     array = borrow(importance).numpy().astype(float)
-    pairs = zip(array.shape[::-1], tensor.shape[::-1], strict=False)
-    if array.ndim > tensor.ndim or any(n not in (1, size) for n, size in pairs):
+    if not broadcasts(array.shape, tensor.shape):
         raise BadValue(
             f"importance needs a number for each column of shape {tensor.shape}, or a shape that "
             f"broadcasts to it; got {array.shape}"

@@ -153,14 +153,13 @@ class Statistics:
     def spanning(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The scales and zero points whose codes just cover those ranges, and zero."""
         storage, low, high = self.dtype.storage, np.minimum(low, 0), np.maximum(high, 0)
-        middle = (storage.min + storage.max + 1) // 2
         if self.dtype.symmetric:
-            scale = np.maximum(-low, high) / (storage.max - middle)
+            scale = np.maximum(-low, high) / (storage.max - storage.middle)
         else:
             scale = (high - low) / (storage.max - storage.min)
         scale = np.where(scale > 0, scale.clip(_TINY, _HUGE), 1).astype(F32)
         if self.dtype.symmetric:
-            zero = np.full(scale.shape, middle)
+            zero = np.full(scale.shape, storage.middle)
         else:
             zero = np.minimum(storage.min - np.rint(low / scale), storage.max)
         farthest = np.maximum(zero - storage.min, storage.max - zero)  # must decode to a number

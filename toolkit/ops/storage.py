@@ -23,7 +23,7 @@ from ..errors import BadType, BadValue, DeviceError
 from ..kernel import U8
 from ..layout import Layout, Shape, contiguous, layout, strided
 from ..tensor import Tensor
-from .calls import prepare
+from .calls import prepare, shared_device
 
 _WORTH_A_KERNEL = 1 << 16  # values; numpy transposes and unpacks slowly
 _WORTH_THREADS = 1 << 20  # bytes; numpy copies on one
@@ -127,19 +127,12 @@ def borrow(value: Any) -> Tensor:
 
 def operands(*values: Any) -> list[Tensor]:
     """Tensors on one device: that of the tensors among the values, or else "cpu"."""
-    for value in values:
-        if type(value) is not Tensor or value.layout.device != values[0].layout.device:
-            break
-    else:
-        return list(values)
-    places = {value.layout.device for value in values if isinstance(value, Tensor)}
-    if len(places) > 1:
-        first, second = sorted(places)[:2]
-        raise BadValue(
-            f"the operands are on {first!r} and {second!r}; move one with .to({second!r})"
-        )
-    device = places.pop() if places else "cpu"
-    return [to(borrow(value), device) for value in values]
+    tensors = [value if type(value) is Tensor else borrow(value) for value in values]
+    for tensor in tensors:
+        if tensor.layout.device != tensors[0].layout.device:
+            device = shared_device(value.layout for value in values if isinstance(value, Tensor))
+            return [to(each, device) for each in tensors]
+    return tensors
 
 
 def to(tensor: Tensor, device: str) -> Tensor:

@@ -13,8 +13,8 @@ from ...dtypes import Block
 from ...kernel import Builder, Value
 from ...layout import Layout
 from .. import access
-from ..access import Form
-from ..encode import Work, sizes
+from ..access import Form, sizes
+from ..encode import Work
 from .grids import BlockGrid, FixedGrid
 from .rows import Rows
 
@@ -28,8 +28,9 @@ def calibrating(
     scalars = sizes(values) | access.scalars("values", values) | access.scalars("grid", grid)
     scalars |= {"first": rows.start, "last": rows.stop - 1, "columns": values.shape[-1]}
     scalars["sweeps"] = _SWEEPS[effort]
-    buffers = ["out", "fault", "scratch", "order", "costs", "factor", "hessian"]
+    buffers = ["out", "scratch", "order", "costs", "factor", "hessian"]
     buffers += access.buffers("values", values.dtype) + access.buffers("grid", grid.dtype)
+    buffers.append("fault")
     args = effort if isinstance(grid.dtype, Block) else 0, run, *map(access.form, (values, grid))
     return Work(calibrate, args, -(-len(rows) // lanes), values.shape[-1] ** 2, buffers, scalars)
 

@@ -9,8 +9,7 @@ from typing import TypeAlias
 
 from ...dtypes.batch import Column
 from ...kernel import F32, I32, Builder, Index, Pointer, Type, Value
-from ..access import Access, Form, Run
-from ..encode import coordinates
+from ..access import Access, Form, Run, coordinates
 
 TILE = 8  # columns of a matrix that lie together, and whose sums stay in registers
 SCRATCH = 4  # float32 values for each weight
@@ -81,7 +80,7 @@ class Rows:
         """Each value's number in the tensor, its place in a column's data, and its coordinates."""
         for lane in self.k.range(self.lanes):
             row = self.number(lane)
-            outer = coordinates(self.k, row, self._rank - 1)[: self._rank - 1]
+            outer = coordinates(self.k, row, self._rank - 1)
             for i in self.k.range(self.length):
                 yield row * self.length + i, i * self.lanes + lane, Run([*outer, i])
 

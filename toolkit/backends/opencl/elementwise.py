@@ -12,8 +12,8 @@ from ... import plans
 from ...kernel import I64, Value
 from ...kernel.opencl import OpenCLBuilder
 from .. import tiles
-from ..access import Run
-from ..elementwise import Step, Work, coordinates, write_step
+from ..access import Run, coordinates
+from ..elementwise import Step, Work, write_step
 from . import runtime
 
 _BAND = 8  # rows, where an operand runs down the columns
@@ -32,7 +32,7 @@ def _elementwise(k: OpenCLBuilder, step: Step, lanes: int, unroll: int, band: in
         return strip / across * band + vector % band, strip % across * lanes
 
     def run(row: Value, column: Value, lanes: int) -> Run:
-        return Run([*coordinates(k, row, step.rank), column], lanes=lanes)
+        return Run([*coordinates(k, row, step.rank - 1), column], lanes=lanes)
 
     starts = [locate(first + group * i) for i in range(unroll)]
     whole = functools.reduce(

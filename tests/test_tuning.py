@@ -134,6 +134,9 @@ def test_a_stopped_search_claims_no_tie_and_stores_nothing(costs):
         if row["unroll"] == 8:
             found.stop()
     assert (found.verdict, found.stored, len(found)) == ("unfinished", False, 2)
+    found = tk.tune(tk.exp, normal(4096), lazy=True)
+    found.stop()
+    assert found.wait().verdict == "unfinished"
 
 
 def test_plain_calls_get_no_float16_sums_however_well_they_did(costs):

@@ -22,9 +22,9 @@ class Tuning(Runs):
     stored = False  # whether plain calls now use `config`
 
     def _default(self) -> Row:
-        if not self.rows:
-            raise BadValue("nothing was measured")
-        return min(self.rows, key=lambda row: row["number"])
+        if default := next((row for row in self.rows if row["number"] == 1), None):
+            return default
+        raise BadValue("the search stopped before it had measured the default")
 
     def _best(self) -> Row:
         """Only a final replaces a default that works."""
@@ -46,12 +46,13 @@ class Tuning(Runs):
 
     @property
     def verdict(self) -> str:
-        if not groups(self.rows):
+        is_settled = any(row.get("won") for row in self.rows)
+        if not (is_settled or self.stopped or groups(self.rows)):
             return "all failed"
+        if not is_settled:
+            return "unfinished"
         if self._default()["status"] != "ok":
             return "default failed"
-        if not any(row.get("won") for row in self.rows):
-            return "unfinished"
         return "tie" if self._best() is self._default() else "faster"
 
     def _facts(self) -> dict[str, str]:
@@ -61,7 +62,7 @@ class Tuning(Runs):
             facts["verdict"] = {
                 "faster": f"{self.speedup:.2f} times as fast as the default",
                 "tie": "a tie: nothing clearly beat the default, which stays",
-                "unfinished": "the final did not finish, so the default stays",
+                "unfinished": "the final did not finish, so plain calls stay as they were",
                 "default failed": f"the default failed: {self._default()['reason']}",
             }[self.verdict] + "; plain calls use it" * (self.stored and self.verdict != "tie")
         return facts

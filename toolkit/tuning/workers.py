@@ -139,16 +139,20 @@ class Worker(Lane):
     def _packed(self, case: Case) -> bytes:
         return case.pickled
 
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):  # a trial may kill its own group
+            os.killpg(self._reaper.pid, number)
+
     @contextlib.contextmanager
     def _pause(self) -> Iterator[None]:
         """Freeze the worker, and any compiler that it has started. The reaper stays awake."""
         self._is_paused, start = True, time.perf_counter()
         try:
-            os.killpg(self._reaper.pid, signal.SIGSTOP)
+            self._signal(signal.SIGSTOP)
             self._reaper.send_signal(signal.SIGCONT)
             yield
         finally:
-            os.killpg(self._reaper.pid, signal.SIGCONT)
+            self._signal(signal.SIGCONT)
             self._is_paused = False
             self._time_paused += time.perf_counter() - start
 
@@ -197,7 +201,7 @@ class Worker(Lane):
     def close(self) -> None:
         process, self._process, self.loaded = self._process, None, ""
         if process:
-            os.killpg(self._reaper.pid, signal.SIGKILL)
+            self._signal(signal.SIGKILL)
             process.wait()
             self._reaper.communicate()
             self._pipe.close()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,10 @@ class Affine(DType):
     def with_scales(self, scale: Any, zero_point: Any) -> Affine:
         """This type with copies of the given arrays."""
         scale = np.array(scale, F32, order="C")
-        return replace(self, scale=scale, zero_point=np.full(scale.shape, zero_point, I32))
+        zero = np.full(scale.shape, zero_point, I32)
+        return Affine(
+            self.storage, scale, zero, self.axis, self.group, self.symmetric, self.rounding
+        )
 
     def moved(
         self, axis: int | None, group: int | None, pick: Callable[[np.ndarray], Any] = np.asarray
@@ -78,7 +81,7 @@ class Affine(DType):
     def form(self) -> Affine:
         """Here `symmetric` means that every zero point is 0, so kernels need not read them."""
         centred = self.symmetric if self.scale is None else not self.zero_point.any()
-        return Affine(self.storage, symmetric=centred, rounding=self.rounding)
+        return _form(self.storage, centred, self.rounding)
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
@@ -151,3 +154,9 @@ class Affine(DType):
         if zero_point is not None:
             code += zero_point.cast(code.type)
         return k.clip(code, storage.min, storage.max).cast(I32).cast(storage.word)
+
+
+@functools.cache
+def _form(storage: Scalar, symmetric: bool, rounding: str) -> Affine:
+    """One object for each, so that look-ups by it are quick."""
+    return Affine(storage, symmetric=symmetric, rounding=rounding)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -13,6 +14,7 @@ from ..backends.host import needs_room
 from ..backends.short_fits import MOST_VALUES
 from ..dtypes import Affine, Block, DType, Scalar, affine
 from ..dtypes import dtype as as_dtype
+from ..dtypes.scalar import FLOAT32
 from ..errors import BadValue
 from ..kernel import F32
 from ..layout import broadcasts
@@ -24,7 +26,7 @@ from .storage import borrow
 from .views import find
 
 _PIECE = 1 << 22  # values
-_WHOLE = affine("int8")
+_affine = functools.cache(affine)
 
 
 def quantize(
@@ -84,7 +86,7 @@ def target(dtype: Any, effort: Any) -> DType:
         raise BadValue(f"effort is 0, 1 or 2; got {effort!r}")
     dtype = as_dtype(dtype)
     if isinstance(dtype, Scalar) and dtype.kind != "f":
-        return affine(dtype, symmetric=dtype.kind == "i")
+        return _affine(dtype, symmetric=dtype.kind == "i")
     return dtype
 
 
@@ -125,9 +127,9 @@ def fit(
     unfitted = dtype if isinstance(dtype, Affine) and dtype.scale is None else None
     stretched = None if weights is None else spread(weights, tensor)
     kind = PlainStatistics if tensor.device == "reference" else Statistics
-    statistics = kind(unfitted or _WHOLE, tensor, stretched)
+    statistics = kind(unfitted or _affine("int8"), tensor, stretched)
     low, high = statistics.measure("bounds")
-    limit = dtype.max if isinstance(dtype, Scalar) else float(np.finfo(F32).max)
+    limit = dtype.max if isinstance(dtype, Scalar) else FLOAT32.max
     suspect = not (np.maximum(-low, high) <= limit).all()
     if suspect and (found := find(tensor, lambda x: ~(abs(x) <= np.float64(limit)))):
         raise refusal(dtype, *found)

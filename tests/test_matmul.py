@@ -115,6 +115,16 @@ def test_a_changed_operand_gives_the_new_product():
     assert (tk.matmul(x, owned).numpy() == 120).all()
 
 
+@pytest.mark.parametrize("depth", [1, 5])
+@pytest.mark.parametrize("dtype", ["i1", "u1", "f4"])
+def test_operands_that_repeat_along_the_sum(dtype, depth, device):
+    for rows in (2, 9):
+        a, b = (np.arange(1, 2 * n, 2, dtype)[:, None] for n in (rows, 34))
+        a, b = np.broadcast_to(a, (rows, depth)), np.broadcast_to(b[::2], (17, depth)).T
+        x, y = (tk.asarray(each, copy=False).to(device) for each in (a, b))
+        np.testing.assert_array_equal(x @ y, a.astype(int) @ b)
+
+
 def test_a_long_vector_keeps_no_padded_copy():
     v = tk.asarray(np.full(2**22, 3, "i1"))
     assert tk.matmul(v, v, dtype="int64").item() == 9 * 2**22

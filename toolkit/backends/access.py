@@ -127,7 +127,8 @@ class Access:
         """The stored codes of a scalar or affine type."""
         codes, stride = storage(self.dtype), self.form.strides[run.axis] if run.lanes > 1 else 0
         if stride == 0:
-            return codes.load(self.data, self.index(run.at), 1, run.count).spread(run.lanes)
+            word = codes.load(self.data, self.index(run.at), 1, run.count)
+            return run.zero_missing(word.spread(run.lanes)) if run.lanes > 1 else word
         if stride == 1 and self.form.aligned:
             return codes.load(self.data, self.index(run.at), run.lanes, run.count)
         if run.count is None and not codes.is_packed:
@@ -173,7 +174,7 @@ class Access:
             at = at if exists is None else k.where(exists, at, 0)
             value = dtype.load(self.data, at, width if stride == 1 else 1).spread(width)
             parts.append(value if exists is None else k.where(exists, value, 0))
-        return k.join(parts)
+        return run.zero_missing(parts[0]) if stride == 0 and width > 1 else k.join(parts)
 
     def write_words(self, run: Run, words: Value) -> None:
         """Store codes of whole bytes. Narrower codes and blocks need a pass of their own."""

@@ -125,6 +125,13 @@ def test_operands_that_repeat_along_the_sum(dtype, depth, device):
         np.testing.assert_array_equal(x @ y, a.astype(int) @ b)
 
 
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+def test_a_slice_that_ends_within_a_byte(dtype, device):
+    codes = np.arange(90).reshape(9, 10) % 7 + 1
+    x = tk.frombuffer(codes, dtype, codes.shape, device=device)[:, :5]
+    np.testing.assert_array_equal(x @ x.T, codes[:, :5] @ codes[:, :5].T)
+
+
 def test_a_long_vector_keeps_no_padded_copy():
     v = tk.asarray(np.full(2**22, 3, "i1"))
     assert tk.matmul(v, v, dtype="int64").item() == 9 * 2**22

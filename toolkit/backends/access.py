@@ -130,7 +130,8 @@ class Access:
             word = codes.load(self.data, self.index(run.at), 1, run.count)
             return run.zero_missing(word.spread(run.lanes)) if run.lanes > 1 else word
         if stride == 1 and self.form.aligned:
-            return codes.load(self.data, self.index(run.at), run.lanes, run.count)
+            words = codes.load(self.data, self.index(run.at), run.lanes, run.count)
+            return run.zero_missing(words) if codes.is_packed else words  # a last byte's other half
         if run.count is None and not codes.is_packed:
             first, step = self.index(run.at), self._stride("stride", run.axis)
             return self.k.join([codes.load(self.data, first + step * i) for i in range(run.lanes)])

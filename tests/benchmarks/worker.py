@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
-from benchmarks.install import PEER_PYTHON
+from benchmarks.install import PEER_PYTHON, PEERS
 
 # CLBlast runs on the project's Python so that it gets the same OpenCL driver as we do.
 ON_PROJECT_PYTHON = {"toolkit", "clblast", "fresh", "formats"}
@@ -37,6 +37,7 @@ class Worker:
         env["PYTHONPATH"] = os.pathsep.join(
             [str(Path(__file__).parents[1]), env.get("PYTHONPATH", "")]
         )
+        env["TOOLKIT_HOME"] = str(PEERS / "home")  # so that no config of the user's is used
         env["PYTHONWARNINGS"] = "ignore:torch.quantize_per_tensor"  # deprecated, yet its fastest
         python = sys.executable if name in ON_PROJECT_PYTHON else PEER_PYTHON
         self.pipe, theirs = Pipe()

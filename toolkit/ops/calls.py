@@ -121,13 +121,13 @@ def _problem(work: Work, places: Places) -> plans.Problem:
 
 
 def launch_with_flag(
-    plan: plans.Plan, buffers: tuple[Any, ...], device: str, first: np.ndarray
+    plan: plans.Plan, buffers: tuple[Any, ...], device: str, first: np.ndarray, *after: Any
 ) -> int:
     """Launch with one more buffer, a number that starts as `first`, and return what it becomes."""
     if device in HOST:
-        plans.launch(plan, buffers + (flag := first.copy(),))
+        plans.launch(plan, buffers + (flag := first.copy(), *after))
         return flag.item()
     memory = backends.module(device, "memory")
     remote = memory.upload(device, first)
-    plans.launch(plan, (*buffers, remote))
+    plans.launch(plan, (*buffers, remote, *after))
     return memory.download(device, remote, 0, first.nbytes).view(first.dtype).item()

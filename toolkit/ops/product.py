@@ -11,14 +11,15 @@ import numpy as np
 from .. import backends, plans
 from ..backends.access import storage
 from ..backends.product import Product, Window, shares_batches
-from ..dtypes import Affine, Scalar
+from ..dtypes import Affine, DType, Scalar
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT64
 from ..errors import BadType, BadValue, Overflow
-from ..kernel import I8, I32
-from ..layout import Layout, Shape, coalesce, contiguous
+from ..kernel import I8
+from ..layout import Layout, Shape, broadcasts, coalesce, contiguous
 from ..tensor import Tensor
 from . import cast, elementwise, outputs
+from .calls import NO_FAILURE, launch_with_flag
 from .product_types import Options, Typing, resolve
 from .storage import borrow, empty, operands
 
@@ -69,8 +70,7 @@ def _options(alpha: Any, beta: Any, formula: Any, dtype: Any, *rest: Any) -> Opt
 
 
 def _stretched(bias: Layout, shape: Shape) -> Layout:
-    pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
-    if len(bias.shape) > len(shape) or any(size not in (1, full) for size, full in pairs):
+    if not broadcasts(bias.shape, shape):
         raise BadValue(f"a bias of shape {bias.shape} does not broadcast to the result's {shape}")
     return bias.broadcast(shape)
 
@@ -187,10 +187,11 @@ def run(
     if plan is not None:
         left, right = (b, a) if swapped else (a, b)
         buffers = left.buffers + right.buffers + (() if bias is None else bias.buffers)
-        if typing.epilogue.checked:
-            _launch_checked(plan, buffers + result.buffers, right.packed, result)
-        else:
-            plans.launch(plan, (*buffers, *result.buffers, right.packed))
+        buffers += result.buffers
+        if not typing.epilogue.checked:
+            plans.launch(plan, (*buffers, right.packed))
+        elif launch_with_flag(plan, buffers, place.device, NO_FAILURE, right.packed):
+            raise _failure(result.dtype)
         if typing.may_wrap:
             rest = alpha, beta, None, "float64", "highest", "float", None, None
             _refuse_wrapped(run(arranger, geometry, a, b, bias, *rest))
@@ -237,21 +238,17 @@ def _is_apart(target: Tensor, out: Any, inputs: tuple[Any, ...]) -> bool:
     return not any(ours is other for other in theirs)
 
 
-def _launch_checked(plan: plans.Plan, buffers: tuple[Any, ...], packed: Any, out: Tensor) -> None:
-    memory = backends.module(out.device, "memory")
-    flag = memory.upload(out.device, np.zeros(1, I32))
-    plans.launch(plan, (*buffers, flag, packed))
-    if memory.download(out.device, flag, 0, 4).any():
-        if isinstance(out.dtype, Affine):
-            raise BadValue(f"a result is NaN, which {out.dtype} cannot hold; ask for a float dtype")
-        raise Overflow(f"a sum does not fit {out.dtype}; ask for a wider dtype")
+def _failure(dtype: DType) -> Exception:
+    if isinstance(dtype, Affine):
+        return BadValue(f"a result is NaN, which {dtype} cannot hold; ask for a float dtype")
+    return Overflow(f"a sum does not fit {dtype}; ask for a wider dtype")
 
 
 def _refuse_beyond(sums: Tensor, dtype: Scalar) -> None:
     """Kernels write no packed integers, and the cast to them would wrap."""
     values = sums.numpy()
     if values.min() < dtype.min or values.max() > dtype.max:
-        raise Overflow(f"a sum does not fit {dtype}; ask for a wider dtype")
+        raise _failure(dtype)
 
 
 def _refuse_wrapped(estimate: Tensor) -> None:

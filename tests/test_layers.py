@@ -8,8 +8,8 @@ import toolkit
 
 ROOT = Path(toolkit.__file__).parent
 LAYERS = [
-    "errors", "plans", "kernel", "dtypes", "layout", "tensor", "backends", "ops", "files", "tuning",
-    "models", "ui",
+    "errors", "sizes", "options", "plans", "kernel", "dtypes", "layout", "tensor", "backends",
+    "ops", "files", "tuning", "models", "ui",
 ]  # fmt: skip
 BACKENDS = {"reference", "cpu", "opencl"}
 

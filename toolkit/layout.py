@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from .dtypes import Affine, Block, DType, dtypes
 from .errors import BadValue
+from .sizes import ceil_div
 
 Shape: TypeAlias = tuple[int, ...]
 MAX_AXES, MAX_SIZE = 64, 2**56  # numpy's limit; and what keeps bit positions within int64
@@ -86,7 +87,7 @@ class Layout:
         size, nbytes = self.dtype.block_size, self.dtype.block_bytes
         first = (self.offset + sum(min(reach, 0) for reach in reaches)) // size
         last = self.offset + sum(max(reach, 0) for reach in reaches)
-        return first * nbytes, -(-(last + 1) * nbytes // size), self.offset - first * size
+        return first * nbytes, ceil_div((last + 1) * nbytes, size), self.offset - first * size
 
     def with_axes(self, axes: Iterable[Axis]) -> Layout:
         return layout(self.dtype, tuple(axes), self.offset, self.device)

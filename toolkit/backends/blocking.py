@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..kernel import Index
+from ..sizes import ceil_div, round_up
 
 
 class Blocking(NamedTuple):
@@ -18,7 +19,7 @@ class Blocking(NamedTuple):
 
     def shape(self, rows: int, depth: int) -> tuple[int, int]:
         height = self.rows * self.together
-        return -(-rows // height), -(-depth // self.depth) * self.depth * height
+        return ceil_div(rows, height), round_up(depth, self.depth) * height
 
     def position(self, row: Any, column: Any, line_length: Index) -> Any:
         block, i, j = row // self.rows, row % self.rows, column % self.depth

@@ -6,6 +6,7 @@ import math
 
 from ..dtypes import Scalar
 from ..kernel import F64, U8, U64, Builder, Value
+from ..sizes import ceil_div
 from .encode import Work
 from .integer import unsigned
 
@@ -15,7 +16,7 @@ RESULTS = 8  # float64 numbers for each segment
 
 def comparing(got: Scalar, want: Scalar, size: int) -> Work:
     """The buffer "steps" holds a factor for all values, then a relative and a least step."""
-    buffers, items = ["out", "steps", "got", "want"], -(-size // SEGMENT)
+    buffers, items = ["out", "steps", "got", "want"], ceil_div(size, SEGMENT)
     return Work(measure, (got, want), items, SEGMENT // 2, buffers, {"size": size})
 
 

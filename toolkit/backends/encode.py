@@ -19,6 +19,7 @@ from ..kernel import F32, I8, I32, I64, U8, U16, U32, Builder, Index, Value, tra
 from ..kernel.llvm import LLVMBuilder
 from ..kernel.math import nearest
 from ..layout import Layout
+from ..sizes import ceil_div, floor_power_of_two
 from . import access
 from .access import Access, Form, Run, coordinates, sizes
 
@@ -52,13 +53,13 @@ def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -
     (scalars, buffers), blocks = arguments(inputs), inputs[0].size // format.block_size
     closed = format.rule is not None and (effort == 0 or effort == 1 == len(inputs))
     scalars, buffers = scalars | sizes(inputs[0]) | {"blocks": blocks}, ["out", *buffers, "fault"]
-    source, items = inputs[0], -(-blocks // lanes)
+    source, items = inputs[0], ceil_div(blocks, lanes)
     cost = format.block_size * (2 if closed else 4 + 20 * effort**2)
     across = lanes > 1 and is_transposed(source) and source.shape[0] >= lanes
     if across:
-        items = -(-source.shape[0] // lanes) * (blocks // source.shape[0])
+        items = ceil_div(source.shape[0], lanes) * (blocks // source.shape[0])
     elif closed and lanes > 1 and _has_plain_bytes(format):
-        items, form = -(-items // _SETS), access.form(source)
+        items, form = ceil_div(items, _SETS), access.form(source)
         return Work(encode_bytes, (format, form), items, cost * _SETS, buffers, scalars)
     args = format, None if closed else effort, across, *map(access.form, inputs)
     return Work(encode, args, items, cost, buffers, scalars)
@@ -206,7 +207,7 @@ def write(batch: Batch, block: Callable[[Index], Value]) -> None:
     for lane in k.range(lanes):
         out, done = k.buffer("out", U8) + block(lane) * format.block_bytes, 0
         while done < format.block_bytes:
-            count = min(1 << ((format.block_bytes - done) // unit.itemsize).bit_length() - 1, 16)
+            count = min(floor_power_of_two((format.block_bytes - done) // unit.itemsize), 16)
             count = min(count, 4 * lanes // unit.itemsize if lanes > 1 else 1)
             square, within = divmod(done, 4 * lanes)
             at = (rows.data + (square * lanes + lane) * lanes).view(U8) + within

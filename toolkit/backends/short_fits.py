@@ -11,6 +11,7 @@ from ..dtypes import Affine
 from ..dtypes.batch import Column
 from ..kernel import F32, I32, U32, Builder, Index, Value
 from ..layout import Layout, Shape
+from ..sizes import ceil_div
 from . import access
 from .access import Access, Form, Run, coordinates
 from .encode import Work, arguments
@@ -31,7 +32,9 @@ def searching(
     given, names = arguments(inputs)
     scalars, buffers = scalars | given, ["out", "first", "second", *names]
     args = search, dtype, tuple(span > 1 for span in spans), *map(access.form, inputs)
-    return Work(fit, args, -(-scalars["scales"] // lanes), 50 * scalars["count"], buffers, scalars)
+    return Work(
+        fit, args, ceil_div(scalars["scales"], lanes), 50 * scalars["count"], buffers, scalars
+    )
 
 
 def fit(

@@ -14,6 +14,7 @@ import numpy as np
 from ..dtypes import Affine
 from ..kernel import F32, I32, Builder, Index, Value
 from ..layout import Layout
+from ..sizes import ceil_div
 from . import access
 from .access import Access, Form, Run, coordinates, sizes
 from .encode import Work, arguments
@@ -26,7 +27,7 @@ def measuring(
 ) -> Work:
     """`inputs` are the values and perhaps their importance; `scales` lays out tables over them."""
     *outer, row = scales.shape
-    segments = -(-row // length)
+    segments = ceil_div(row, length)
     scalars = sizes(scales) | access.scalars("table", scales)
     scalars |= {f"size{len(outer)}": segments, "row": row, "length": length}
     given, names = arguments(inputs)
@@ -34,7 +35,7 @@ def measuring(
     axis: int | None = -1 if length % 16 == 0 or segments == 1 else None
     if outer and lanes > 1 and inputs[0].axes[-2].stride == 1:
         axis, scalars["width"] = -2, outer[-1]
-        outer[-1] = scalars[f"size{len(outer)}"] = -(-outer[-1] // lanes)
+        outer[-1] = scalars[f"size{len(outer)}"] = ceil_div(outer[-1], lanes)
         scalars[f"size{len(outer) - 1}"] = segments  # items follow each other along memory
     args = statistic, dtype, axis, *map(access.form, inputs)
     return Work(measure, args, math.prod(outer) * segments, 10 + length // 8, buffers, scalars)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .. import plans
 from ..dtypes import Block
 from ..kernel import Builder, Index, Type, Value
+from ..sizes import ceil_div, round_up
 from .access import Access, Form, Run, coordinates, storage
 from .elementwise import Step, Work, write_step
 
@@ -137,10 +138,10 @@ def cut(work: Work, config: plans.Config) -> tuple[Tiling, dict[str, int], int]:
     roomy = step.rank > 1 and min(work.shape[-2:]) >= _SQUARE
     staged = tuple(i for i, f in enumerate(step.inputs) if roomy and _runs_down(f))[:_MOST_STAGED]
     span = _span(step, config["lanes"], config["unroll"])
-    width = -(-min(_TILE_COLUMNS if step.crosses else TASK, max(columns, 1)) // span) * span
+    width = round_up(min(_TILE_COLUMNS if step.crosses else TASK, max(columns, 1)), span)
     staged = staged if span <= 2 * _TILE_COLUMNS else ()
     height = _TILE_ROWS if staged else max(TASK // width, 1)
-    rows, across = work.output.size // max(columns, 1), -(-columns // width)
+    rows, across = work.output.size // max(columns, 1), ceil_div(columns, width)
     scalars = work.scalars() | {"rows": rows, "height": height, "width": width, "across": across}
     tiling = Tiling(step, config["lanes"], config["unroll"], staged)
-    return tiling, scalars, -(-rows // height) * across
+    return tiling, scalars, ceil_div(rows, height) * across

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import BadValue, ToolkitError
 from ..kernel import F32, Type
+from ..sizes import ceil_div
 
 
 class DType:
@@ -29,7 +30,7 @@ class DType:
         """The bytes that `n` values in a row take."""
         if n < 0:
             raise BadValue(f"a row cannot have {n} values")
-        return -(-n * self.block_bytes // self.block_size)
+        return ceil_div(n * self.block_bytes, self.block_size)
 
     def __eq__(self, other: object) -> bool:
         """As in numpy, a dtype equals its names."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..kernel import BOOL, F32, I32, U32, Builder, Index, Pointer, Type, Value
+from ..sizes import ceil_div
 from .block import Block, Number
 from .levels import Floats
 
@@ -153,7 +154,7 @@ class Batch:
 
     def words(self) -> list[Value]:
         """The block's bytes, as little-endian words."""
-        pieces: list[list[Value]] = [[] for _ in range(-(-self.format.block_bytes // 4))]
+        pieces: list[list[Value]] = [[] for _ in range(ceil_div(self.format.block_bytes, 4))]
         codes, quads = self.parts["code"], self.column(self.format.block_size // 4, I32)
         for i in self.k.range(quads.size):
             a, b, c, d = (codes[4 * i + j] for j in range(4))

@@ -18,6 +18,7 @@ import numpy as np
 from ..dtypes import Block, DType, dtypes
 from ..dtypes.scalar import SCALARS
 from ..errors import BadFile, BadType, BadValue, MissingFile
+from ..sizes import round_up
 from .disk import Source, reserve
 from .mapping import Entry, TensorFile, checked_shape, size_of, stored_at, unreadable, write_data
 
@@ -96,10 +97,6 @@ def alignment(metadata: Mapping[str, Any]) -> int:
     return int(value)
 
 
-def padded(nbytes: int, step: int) -> int:
-    return nbytes + -nbytes % step
-
-
 def _load_part(source: Source) -> TensorFile:
     cursor, metadata, infos = _Cursor(source), dict[str, Any](), dict[str, Any]()
     if cursor.take(4) != MAGIC:
@@ -118,7 +115,7 @@ def _load_part(source: Source) -> TensorFile:
         *sizes, number, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
         infos[name] = offset, checked_shape(source, name, sizes[::-1]), number
     try:
-        start = padded(cursor.at, step := alignment(metadata))
+        start = round_up(cursor.at, step := alignment(metadata))
     except BadValue as error:
         raise source.damaged(error) from None
     entries, spans = {}, []
@@ -236,10 +233,10 @@ def header(entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> tuple[b
     for name, entry in entries.items():
         pieces.append(_info(name, entry, offset))
         assert entry.dtype
-        offset += padded(entry.dtype.row_size(math.prod(entry.shape)), step)
+        offset += round_up(entry.dtype.row_size(math.prod(entry.shape)), step)
     if len(whole := b"".join(pieces)) > _LONGEST_HEADER:
         raise BadValue(f"a GGUF's metadata may take {_LONGEST_HEADER:,} bytes; save it as tensors")
-    return whole, padded(len(whole), step) + offset
+    return whole, round_up(len(whole), step) + offset
 
 
 def write(file: BinaryIO, entries: dict[str, Entry], metadata: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from ..kernel import I64, U8
 from ..layout import MAX_AXES, MAX_SIZE, Layout, Shape, contiguous
 from ..ops.cast import asarray
 from ..ops.storage import frombuffer, scale_buffers, stored, to
+from ..sizes import slices
 from ..tensor import Tensor
 from .disk import PIECE, Source
 
@@ -131,8 +132,8 @@ def write_data(
     if isinstance(tensor.dtype, Scalar) and tensor.ndim and tensor.nbytes > PIECE // 16:
         whole, rows = to(tensor, "cpu"), len(tensor)
         step = 4 * max(PIECE * rows // tensor.nbytes // 4, 1)  # four codes end on a byte
-        slices = (whole[start : start + step] for start in range(0, rows, step))
-        parts = (each if each.layout.is_contiguous else asarray(each) for each in slices)
+        views = map(whole.__getitem__, slices(rows, step))
+        parts = (each if each.layout.is_contiguous else asarray(each) for each in views)
     for part in parts:
         data = spelled(part).data
         for start in range(0, len(data), PIECE):

@@ -27,6 +27,7 @@ from ..dtypes.scalar import BFLOAT16, FLOAT32, SCALARS
 from ..errors import BadFile, BadType, BadValue, ToolkitError
 from ..layout import Shape
 from ..ops.storage import borrow, frombuffer
+from ..sizes import round_up
 from ..tensor import Tensor
 from .disk import Source, reserve
 from .mapping import Entry, TensorFile, adopt, checked_shape, unknown, unreadable, write_data
@@ -235,7 +236,7 @@ def _header_for(name: str, dtype: DType | None, shape: Shape) -> bytes:
     text = f"{{'descr': '{spelling}', 'fortran_order': False, 'shape': {shape}, }}"
     if raw_bits or _scalar(dtype.numpy) is not dtype:
         text += f" # toolkit1:{dtype.name}"
-    length = max(_HEADER_BYTES, -(-(len(text) + 11) // 64) * 64) - 10
+    length = max(_HEADER_BYTES, round_up(len(text) + 11, 64)) - 10
     return MAGIC + b"\1\0" + length.to_bytes(2, "little") + f"{text:{length - 1}}\n".encode()
 
 

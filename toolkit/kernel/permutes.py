@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..sizes import floor_power_of_two
 from .value import I32, U8, Value
 
 
@@ -34,7 +35,7 @@ def lookup(values: np.ndarray, index: Value, width: int) -> Value:
         found = k.intrinsic("x86.avx2.pshuf.b", table, table, picks).view(I32)
         return (found + (least - int(entries[0]) * 0x01010100)).cast(values.dtype)
     if len(values) > width:
-        half = 1 << (len(values) - 1).bit_length() - 1
+        half = floor_power_of_two(len(values) - 1)
         low, high = (lookup(part, index, width) for part in (values[:half], values[half:]))
         return k.where((index & half).eq(0), low, high)
     table = k.constant(np.resize(values.view(I32), width), I32)

@@ -15,6 +15,7 @@ from ..errors import BadFile, BadType, BadValue, FileError, Unsupported
 from ..files.disk import as_path
 from ..files.mapping import TensorFile
 from ..layout import Shape
+from ..sizes import slices
 from ..tensor import Tensor
 from . import layers, tokenizer
 from .extra import count
@@ -252,5 +253,4 @@ class Llama:
 
 def batches(shape: Shape, size: int = 1024) -> list[slice]:
     """Runs of whole rows of an array of that shape, with about `size` elements in each."""
-    step = max(size // math.prod(shape[1:]), 1)
-    return [slice(start, start + step) for start in range(0, shape[0], step)]
+    return slices(shape[0], max(size // math.prod(shape[1:]), 1))

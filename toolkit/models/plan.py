@@ -18,6 +18,7 @@ from ..errors import BadValue
 from ..files import gguf
 from ..files.disk import as_path
 from ..files.mapping import Entry, TensorFile
+from ..sizes import round_up
 from ..tensor import Tensor
 from ..tuning.display import Shown, duration
 from .encoder import Calibration, encoded
@@ -31,7 +32,7 @@ COSTS = "bytes", "token_seconds", "prompt_seconds"
 
 def stored_bytes(llama: Llama, name: str, format: DType) -> int:
     size = format.row_size(math.prod(llama.file.entries[name].shape))
-    return gguf.padded(size, gguf.alignment(llama.file.metadata))
+    return round_up(size, gguf.alignment(llama.file.metadata))
 
 
 def _vector(llama: Llama, name: str) -> Tensor:

@@ -20,6 +20,7 @@ from .. import Hessian, elementwise, quantize, sqrt, where
 from ..dtypes import DType
 from ..errors import FileError
 from ..files.disk import reserve
+from ..sizes import ceil_div
 from ..tuning.accuracy import compare
 from . import formats as known
 from .encoder import Calibration, gram
@@ -64,7 +65,7 @@ def _centred(noise: Any, p: Any, total: Any) -> Any:
 def _logit_gradient(logits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Random signs for all words are far less noisy than one sampled word."""
     p = softmax(logits)
-    signs = np.unpackbits(np.frombuffer(rng.bytes(-(-p.size // 8)), np.uint8))[: p.size]
+    signs = np.unpackbits(np.frombuffer(rng.bytes(ceil_div(p.size, 8)), np.uint8))[: p.size]
     noise = _noise(p, signs.reshape(p.shape).view(bool)).numpy()
     return _centred(noise, p, noise.sum(-1, keepdims=True)).numpy()
 

@@ -18,6 +18,7 @@ from ..dtypes.scalar import FLOAT32
 from ..errors import BadValue
 from ..kernel import F32, F64, I32
 from ..layout import coalesce, contiguous
+from ..sizes import ceil_div, cut, slices
 from ..tensor import Tensor
 from .encoding import launch
 from .storage import borrow, empty, scale_buffers
@@ -183,9 +184,10 @@ def _tables(matrix: np.ndarray, run: int, grouped: bool) -> Factor:
     order, lower = _cholesky(matrix, run if grouped else _PANEL, grouped)
     order, upper = order[::-1], lower[::-1, ::-1]
     pivots, factor = upper.diagonal(), np.zeros(upper.shape, F32)
-    for start in range(0, len(order), run):
-        here = slice(start, start + run)
-        factor[:start, here] = upper[:start, here].copy() @ np.linalg.inv(upper[here, here])
+    for here in slices(len(order), run):
+        factor[: here.start, here] = upper[: here.start, here].copy() @ np.linalg.inv(
+            upper[here, here]
+        )
         factor[here, here] = np.triu(upper[here, here] / pivots[here], 1)
 
     def strips(square: np.ndarray) -> np.ndarray:
@@ -217,13 +219,12 @@ def calibrated(tensor: Tensor, dtype: DType, effort: int, hessian: Hessian) -> T
     backend, rows = backends.module(device, "encode"), tensor.size // columns
     lanes, (values, grid) = backend.lanes(device), coalesce([tensor.layout, grid], keep=1)
     item_bytes = 4 * SCRATCH * columns * lanes
-    items = min(max(_SCRATCH_BYTES // item_bytes, 64), -(-rows // lanes))
+    items = min(max(_SCRATCH_BYTES // item_bytes, 64), ceil_div(rows, lanes))
     scratch = backends.module(device, "memory").allocate(device, items * item_bytes)
     buffers = scratch, *hessian._buffers(dtype, device), *tensor.buffers
     buffers += scratch, *scale_buffers(dtype, device)
     signature, run = f"{tensor.dtype} to {dtype.form}, effort {effort}", hessian._runs(dtype)[0]
-    for first in range(0, rows, items * lanes):
-        part = range(first, min(first + items * lanes, rows))
+    for part in cut(rows, items * lanes):
         size = len(part) * columns
         plan = backend.plan(device, calibrating(values, grid, effort, run, part, lanes))
         sizes = len(part), columns

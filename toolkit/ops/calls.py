@@ -18,6 +18,7 @@ from ..dtypes import DType, Scalar
 from ..errors import BadValue
 from ..kernel import I32
 from ..layout import Layout, Shape, contiguous
+from ..sizes import round_up
 
 Places: TypeAlias = tuple[Layout | type, ...]  # a Python number has only its type
 PLAIN = Cast()
@@ -81,7 +82,7 @@ def prepare(
     build = functools.partial(backends.module(device, "elementwise").plan, work)
     plan = plans.make(_problem(work, (*places, place)), build, chosen)
     group = place.dtype.block_size
-    nbytes = -(-place.size // group) * group if group > 1 else place.nbytes
+    nbytes = round_up(place.size, group) if group > 1 else place.nbytes
     allocate = functools.partial(backends.module(device, "memory").allocate, device, nbytes)
     names = work.buffers()
     numbers = [(names.index(f"x{i}"), s) for i, s in enumerate(types.inputs) if not inputs[i]]

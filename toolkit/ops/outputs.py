@@ -19,6 +19,7 @@ from ..dtypes.scalar import SCALARS
 from ..errors import BadValue
 from ..kernel import U8
 from ..layout import Layout, contiguous, strided
+from ..sizes import ceil_div
 from ..tensor import Tensor
 from .calls import prepare
 from .storage import codes, retyped
@@ -45,7 +46,7 @@ def _packer(bits: int, byte: int) -> Formula:
 def packed(unpacked: Any, place: Layout) -> Any:
     """The storage for a contiguous layout's codes, given a byte for each."""
     scalar, device = storage(place.dtype), place.device
-    words, spare = -(-place.size // scalar.block_size), -place.size % scalar.block_size
+    words, spare = ceil_div(place.size, scalar.block_size), -place.size % scalar.block_size
     data = backends.module(device, "memory").allocate(device, words * scalar.block_bytes)
     if spare:
         padding = strided(_BYTE, (spare,), (1,), place.size, device)

@@ -18,6 +18,7 @@ from ..dtypes.scalar import FLOAT32
 from ..errors import BadValue
 from ..kernel import F32
 from ..layout import broadcasts
+from ..sizes import slices
 from ..tensor import Tensor
 from .calibration import Hessian, as_hessian, calibrated
 from .encoding import check_encodable, encode, refusal, spread
@@ -166,7 +167,7 @@ def _fit_in_pieces(
         weights = np.broadcast_to(weights, tensor.shape).transpose(order)
     step = max(_PIECE * len(moved) // moved.size, 1)
     parts: list[Any] = []
-    for rows in (slice(start, start + step) for start in range(0, len(moved), step)):
+    for rows in slices(len(moved), step):
         weighing = None if weights is None else np.ascontiguousarray(weights[rows])
         parts.append(fit(moved[rows].astype("float32"), kind, effort, weighing, percentile))
     tables = [np.concatenate([getattr(p, name) for p in parts]) for name in ("scale", "zero_point")]

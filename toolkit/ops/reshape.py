@@ -13,6 +13,7 @@ from ..backends.host import needs_room
 from ..dtypes import Affine
 from ..errors import BadType, BadValue
 from ..layout import contiguous
+from ..sizes import ceil_div
 from ..tensor import Tensor
 from .storage import borrow, codes, from_array
 
@@ -50,7 +51,7 @@ def _matrices(x: Any) -> Tensor:
 def _on_host(side: np.ndarray, blocking: Blocking) -> np.ndarray:
     """Pad to whole lines, name each index with an axis, and put the axes in their new order."""
     *batch, rows, depth = side.shape
-    lines, steps = blocking.shape(rows, depth)[0], -(-depth // blocking.depth)
+    lines, steps = blocking.shape(rows, depth)[0], ceil_div(depth, blocking.depth)
     sizes = {"l": lines, "g": blocking.together, "i": blocking.rows, "s": steps}
     padded, shape = side, (*batch, lines * sizes["g"] * sizes["i"], steps * blocking.depth)
     if shape != side.shape:

@@ -16,6 +16,7 @@ from ..dtypes import Affine
 from ..dtypes.scalar import FLOAT32
 from ..kernel import F32, F64, I32, I64
 from ..layout import Axis, Layout, Shape, coalesce, layout, row_major
+from ..sizes import ceil_div
 from ..tensor import Tensor
 
 _SEGMENT = 4096  # short enough to share out, and for float32 to count exactly
@@ -51,7 +52,7 @@ def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, S
     lanes = backends.module(device, "encode").lanes(device)
     work = measuring(statistic, dtype.form, places, table, length, lanes)
     order = sorted(range(len(table.axes)), key=lambda i: -table.axes[i].stride or -math.inf)
-    segments = (*table.shape[:-1], -(-table.shape[-1] // length))
+    segments = (*table.shape[:-1], ceil_div(table.shape[-1], length))
     return _planned(work, statistic, dtype, inputs[0]), segments, order
 
 

@@ -14,6 +14,7 @@ from ..backends.cpu import amx, runtime, simd
 from ..backends.host import allocate
 from ..kernel import F32, F64, I32
 from ..kernel.llvm import LLVMBuilder
+from ..sizes import ceil_div
 
 Probe: TypeAlias = tuple[float, Callable[[], Any]]  # the bytes or operations of a run, and the run
 _USUAL_CACHES = {"L1": 1 << 16, "L2": 1 << 20, "L3": 1 << 24}
@@ -32,7 +33,7 @@ def levels(device: str) -> dict[str, int]:
         if kind != "Instruction":
             sharers = max(int(shared.replace(",", ""), 16).bit_count(), 1)
             found[f"L{level}"] = (
-                int(folder.read_text().strip("K\n")) * 1024 * -(-threads // sharers)
+                int(folder.read_text().strip("K\n")) * 1024 * ceil_div(threads, sharers)
             )
     return found or {k: size * (1 if k == "L3" else threads) for k, size in _USUAL_CACHES.items()}
 
@@ -53,7 +54,7 @@ def _job(code: Any, nbytes: int, scalars: dict[str, int]) -> Callable[[], None]:
     threads, data = runtime.threads(), allocate("cpu", nbytes)
     data[:] = 0
     if "passes" in scalars:  # a hypervisor may merge equal pages, which then stay in the cache
-        data.view(I32)[::1024] = np.arange(-(-nbytes // 4096))
+        data.view(I32)[::1024] = np.arange(ceil_div(nbytes, 4096))
     return functools.partial(runtime.Job(code, ["data"], scalars, threads, threads).run, (data,))
 
 

@@ -15,6 +15,7 @@ from ..errors import ToolkitError
 from ..kernel import U8
 from ..layout import contiguous, layout
 from ..ops.storage import borrow, on_host, scale_buffers, stored
+from ..sizes import ceil_div
 from ..tensor import Tensor
 
 _GUARD = 1 << 14  # bytes on each side
@@ -24,7 +25,7 @@ _AROUND_INPUTS, _AROUND_OUTPUTS, _POISON = 0xFFFA, 0x3C5A, 0x7FF9
 
 
 def _pattern(word: int, nbytes: int) -> np.ndarray:
-    return np.full(-(-nbytes // 2), word, np.uint16).view(U8)[:nbytes]
+    return np.full(ceil_div(nbytes, 2), word, np.uint16).view(U8)[:nbytes]
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:

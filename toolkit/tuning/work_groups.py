@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ..sizes import ceil_div
 from .cases import Cases
 from .space import Point, Space
 from .subject import LOCAL_SIZES
@@ -38,7 +39,7 @@ def around(row: Row, cases: Cases, mode: str) -> Space:
         names: Sequence[str] = LOCAL_SIZES
     elif names := [name for name in LOCAL_SIZES if name in config]:
         m, n = row["problem"].sizes[:2]
-        lists = sizes(mode, (-(-n // config.get("n0", 1)), -(-m // config.get("m0", 1))))
+        lists = sizes(mode, (ceil_div(n, config.get("n0", 1)), ceil_div(m, config.get("m0", 1))))
     elif "group" in config:
         names, lists = ["group"], sizes(mode, [math.prod(row["problem"].sizes)])
     else:

@@ -13,6 +13,7 @@ from .. import backends
 from ..backends.cpu import runtime
 from ..dtypes import Affine, Block, DType, Scalar
 from ..files.mapping import TensorFile
+from ..sizes import round_up
 from ..tensor import Tensor
 
 _ROWS, _COLUMNS, _MOST_ENTRIES = 4, 8, 30
@@ -32,7 +33,7 @@ def _corner(tensor: Tensor) -> np.ndarray:
     sizes = [1] * (tensor.ndim - 2) + [_ROWS, _COLUMNS][2 - min(tensor.ndim, 2) :]
     block = tensor.dtype.block_size if isinstance(tensor.dtype, Block) else 1
     units = [max(axis.group, block if axis.stride == 1 else 1) for axis in tensor.layout.axes]
-    whole = tuple(slice(size + -size % unit) for size, unit in zip(sizes, units, strict=True))
+    whole = tuple(slice(round_up(size, unit)) for size, unit in zip(sizes, units, strict=True))
     values = tensor[whole].to("reference").numpy()[tuple(map(slice, sizes))]
     return values.reshape(-1, values.shape[-1] if sizes else 1)
 

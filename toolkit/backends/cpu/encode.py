@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...kernel.llvm import LLVMBuilder
+from ...sizes import ceil_div
 from ..encode import Work
 from . import runtime
 
@@ -23,8 +24,8 @@ def _items(k: LLVMBuilder, write: Callable[..., None], *args: Any) -> None:
 
 
 def plan(device: str, work: Work) -> runtime.Job:
-    per_task = -(-_TASK_NANOSECONDS // work.cost)
+    per_task = ceil_div(_TASK_NANOSECONDS, work.cost)
     scalars = work.scalars | {"items": work.items, "per_task": per_task}
-    code, tasks = runtime.kernel(_items, work.write, *work.args), -(-work.items // per_task)
+    code, tasks = runtime.kernel(_items, work.write, *work.args), ceil_div(work.items, per_task)
     rounds = work.items * work.cost // (runtime.threads() * _ROUND_NANOSECONDS)
     return runtime.Job(code, work.buffers, scalars, tasks, runtime.threads(), rounds)

@@ -12,6 +12,7 @@ from __future__ import annotations
 from ...dtypes import Block
 from ...kernel import Builder, Value
 from ...layout import Layout
+from ...sizes import ceil_div
 from .. import access
 from ..access import Form, sizes
 from ..encode import Work
@@ -32,7 +33,9 @@ def calibrating(
     buffers += access.buffers("values", values.dtype) + access.buffers("grid", grid.dtype)
     buffers.append("fault")
     args = effort if isinstance(grid.dtype, Block) else 0, run, *map(access.form, (values, grid))
-    return Work(calibrate, args, -(-len(rows) // lanes), values.shape[-1] ** 2, buffers, scalars)
+    return Work(
+        calibrate, args, ceil_div(len(rows), lanes), values.shape[-1] ** 2, buffers, scalars
+    )
 
 
 def calibrate(

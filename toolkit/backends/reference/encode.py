@@ -9,6 +9,7 @@ import numpy as np
 
 from ... import plans
 from ...kernel.eager import EagerBuilder
+from ...sizes import cut
 from ..encode import Work
 
 _CHUNK = 2048
@@ -27,8 +28,8 @@ class _Interpreted(plans.Plan):
         work = self.work
         arguments = work.scalars | dict(zip(work.buffers, buffers, strict=True))
         chunk = _CHUNK * (8 if work.cost <= 128 else 1)  # cheap items need little memory too
-        for start in range(0, work.items, chunk):
-            k = EagerBuilder(range(start, min(start + chunk, work.items)), arguments)
+        for items in cut(work.items, chunk):
+            k = EagerBuilder(items, arguments)
             work.write(k, k.item, 1, *work.args)
 
     def source(self) -> str:

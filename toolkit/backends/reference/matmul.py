@@ -13,6 +13,7 @@ from ... import plans
 from ...dtypes import Affine, Scalar
 from ...kernel import F32, F64, I32, I64
 from ...layout import Layout, layout
+from ...sizes import cut
 from ..access import buffers as buffer_names
 from ..access import storage
 from ..conversion import Cast
@@ -98,8 +99,8 @@ class _Plan(plans.Plan):
         *batch, rows, depth = b.axes
         step = max(_VALUES_AT_ONCE * rows.size // max(b.size, 1) // rows.group, 1) * rows.group
         parts = []
-        for start in range(0, rows.size, step):  # so that no whole weight is ever decoded
-            axes = (*batch, rows._replace(size=min(step, rows.size - start)), depth)
+        for piece in cut(rows.size, step):  # so that no whole weight is ever decoded
+            start, axes = piece.start, (*batch, rows._replace(size=len(piece)), depth)
             part = layout(b.dtype, axes, b.offset + start * rows.stride, b.device)
             skipped = start // rows.group * rows.scale_stride
             buffers = [held["b"][0], *(table.reshape(-1)[skipped:] for table in held["b"][1:])]
@@ -144,7 +145,7 @@ class _Plan(plans.Plan):
             if not epilogue.activation:
                 return result
             result = activate((result - zero).astype(F32) * scale)
-        return to_affine(result, out, scale, zero, Cast())
+        return np.where(np.isnan(result), np.nan, to_affine(result, out, scale, zero, Cast()))
 
 
 def plan(product: Product, config: plans.Config) -> plans.Plan:

@@ -11,6 +11,7 @@ from ...dtypes import Affine, Block, Scalar
 from ...kernel import F32, I32, I64, U8, Type
 from ...kernel.eager import EagerBuilder
 from ...layout import Layout
+from ...sizes import ceil_div, slices
 from ..access import storage
 from ..host import needs_room
 
@@ -38,8 +39,7 @@ def _decoded(layout: Layout, data: np.ndarray, format: Block, type: Type) -> np.
     firsts = np.asarray(sum(np.ix_(*steps, np.arange(0, axes[along].size, size)), layout.offset))
     starts = firsts.reshape(-1, 1) // size * layout.dtype.block_bytes
     k, result = EagerBuilder(range(size), {"data": data}), np.empty((len(starts), size), type)
-    for at in range(0, len(starts), _CHUNK // size):
-        rows = slice(at, at + _CHUNK // size)
+    for rows in slices(len(starts), _CHUNK // size):
         result[rows] = format.load(k.buffer("data", U8) + k.literal(starts[rows]), k.item).ref
     return np.moveaxis(result.reshape(*firsts.shape[:-1], -1), -1, along)
 
@@ -59,7 +59,7 @@ def codes(layout: Layout, data: np.ndarray) -> np.ndarray:
 
 def per_element(layout: Layout, table: np.ndarray, type: Type) -> np.ndarray:
     """An affine tensor's scales or zero points, in a shape that broadcasts against it."""
-    shape = [-(-a.size // a.group) if a.scale_stride else 1 for a in layout.axes]
+    shape = [ceil_div(a.size, a.group) if a.scale_stride else 1 for a in layout.axes]
     strides = [a.scale_stride * type.itemsize for a in layout.axes]
     found = np.lib.stride_tricks.as_strided(table.reshape(-1).view(type), shape, strides)
     for i, axis in enumerate(layout.axes):
@@ -87,7 +87,7 @@ def pack(scalar: Scalar, codes: np.ndarray) -> np.ndarray:
     flat = np.ascontiguousarray(codes, scalar.code).reshape(-1).view(U8)
     if not scalar.is_packed:
         return flat
-    packed = np.empty((-(-flat.size // scalar.block_size), scalar.block_bytes), U8)
+    packed = np.empty((ceil_div(flat.size, scalar.block_size), scalar.block_bytes), U8)
     for at in range(0, len(packed), _CHUNK):
         words = _words(flat, at, scalar.block_size, scalar.block_size)
         joined = sum(
@@ -102,7 +102,7 @@ def pack(scalar: Scalar, codes: np.ndarray) -> np.ndarray:
 @needs_room
 def unpack(scalar: Scalar, packed: np.ndarray) -> np.ndarray:
     """The codes in the bytes of a packed type, up to a whole block."""
-    result = np.empty(-(-packed.size // scalar.block_bytes), f"<u{scalar.block_size}")
+    result = np.empty(ceil_div(packed.size, scalar.block_bytes), f"<u{scalar.block_size}")
     for at in range(0, len(result), _CHUNK):
         words = _words(packed, at, scalar.block_bytes, scalar.block_size)
         result[at : at + _CHUNK] = sum(

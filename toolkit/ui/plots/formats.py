@@ -16,6 +16,7 @@ from ...dtypes import dtype as as_dtype
 from ...errors import BadType, BadValue
 from ...ops.quantize import quantize
 from ...ops.storage import borrow
+from ...sizes import ceil_div, slices
 from ...tuning.accuracy import compare
 from .style import COLOURS, SIZE, axes, legend, logarithmic, look, notice, text
 
@@ -31,9 +32,9 @@ def _listed(dtypes: Any) -> list[DType]:
 def _differences(got: Any, want: np.ndarray) -> Iterator[np.ndarray]:
     """The finite ones, in parts that stay in cache."""
     values = borrow(got).numpy().ravel()
-    for at in range(0, want.size, _CHUNK):
+    for at in slices(want.size, _CHUNK):
         with np.errstate(invalid="ignore"):
-            part = values[at : at + _CHUNK].astype(float) - want[at : at + _CHUNK].astype(float)
+            part = values[at].astype(float) - want[at].astype(float)
         if (finite := np.isfinite(part)).any():
             yield part if finite.all() else part[finite]
 
@@ -133,7 +134,7 @@ def block(dtype: Any, *, ax: Axes | None = None) -> Axes:
     """The bits of one block of a format, in memory order, with the number of each entry."""
     owners = bit_owners(dtype := as_dtype(dtype))
     width = 64 if len(owners) <= 512 else 128
-    lines = -(-len(owners) // width)
+    lines = ceil_div(len(owners), width)
     ax = axes(ax, (SIZE[0] + 1.5, 1.25 + 0.3 * lines), grid=False)
     starts = [i for i, owner in enumerate(owners) if i % width == 0 or owner != owners[i - 1]]
     tints = dict(zip(_PARTS, _TINTS, strict=False))

@@ -14,6 +14,7 @@ from matplotlib.axis import Axis, XAxis
 from matplotlib.container import Container
 
 from ...errors import BadType
+from ...sizes import ceil_div
 from ...tuning.operands import is_data
 
 # Okabe and Ito's palette, which stays distinct under every common colour blindness.
@@ -88,7 +89,7 @@ def logarithmic(axis: Axis, values: Any) -> None:
 def categories(axis: Axis, values: Sequence[Any], at: Any = None, room: float = 70) -> None:
     """A tick for each value, slanted or thinned if they would collide in `room` characters."""
     labels, at = [text(each) for each in values], range(len(values)) if at is None else at
-    step = -(-len(labels) // 40) or 1
+    step = ceil_div(len(labels), 40) or 1
     widest = max((len(a + b) / 2 for a, b in itertools.pairwise(labels)), default=0)
     crowded = isinstance(axis, XAxis) and (widest + 1) * len(labels) > room
     if crowded and widest <= 3:  # counts, of which some can go

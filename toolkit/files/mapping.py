@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import fnmatch
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -64,9 +65,16 @@ class TensorFile(Mapping[str, Tensor]):
         return f"<{self.kind} file of {len(self)} tensors{''.join(rows)}{more}>"
 
 
-def unknown(name: object, names: Mapping[str, Any]) -> BadKey:
+def unknown(name: object, names: Iterable[str]) -> BadKey:
     close = difflib.get_close_matches(str(name), names, 3, cutoff=0)
     return BadKey(f"there is no tensor {name!r}; the closest names are {close}")
+
+
+def matching(pattern: Any, names: Sequence[str]) -> list[str]:
+    """The names that a pattern matches as a whole, with `*`, `?` and `[0-3]` as in a shell."""
+    if not (found := [name for name in names if fnmatch.fnmatchcase(name, str(pattern))]):
+        raise unknown(pattern, names)
+    return found
 
 
 def unreadable(source: Source, name: str, shape: Shape, cause: str) -> Entry:

@@ -11,9 +11,9 @@ from .. import Hessian, quantize
 from ..dtypes import DType
 from ..tensor import Tensor
 from . import formats as known
-from .extra import progress
 from .layers import product
 from .llama import EMBEDDING, Llama, batches
+from .progress import progress
 
 
 class Calibration(NamedTuple):

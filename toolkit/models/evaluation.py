@@ -8,9 +8,9 @@ import numpy as np
 
 from .. import elementwise, exp
 from ..errors import BadValue
-from .extra import progress
 from .layers import exp_below
 from .llama import HEAD_TOKENS, Llama, batches
+from .progress import progress
 
 
 class Evaluation(NamedTuple):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..dtypes import Block, DType, dtype
 from ..dtypes.formats import FORMATS
 from ..errors import BadType, BadValue
 from ..layout import Shape
+from ..options import several
 
 USUAL = "q2_k q3_k iq4_xs iq4_nl q4_0 q4_k q4_1 q5_0 q5_k q5_1 q6_k q8_0".split()  # noqa: SIM905
 # llama.cpp's `general.file_type` for a file that is mostly of each format.
@@ -31,8 +32,7 @@ def fitting(shape: Shape) -> list[str]:
 
 def parsed(formats: Any) -> list[DType]:
     """One format or several, each once."""
-    several = isinstance(formats, Iterable) and not isinstance(formats, str)
-    if not (found := list(dict.fromkeys(map(dtype, formats if several else [formats])))):
+    if not (found := list(dict.fromkeys(map(dtype, several(formats))))):
         raise BadValue("the list of formats is empty")
     return found
 

@@ -15,10 +15,10 @@ from ..errors import BadFile, BadType, BadValue, FileError, Unsupported
 from ..files.disk import as_path
 from ..files.mapping import TensorFile
 from ..layout import Shape
+from ..options import as_count
 from ..sizes import slices
 from ..tensor import Tensor
 from . import layers, tokenizer
-from .extra import count
 from .layers import floats, product
 
 EMBEDDING, OUTPUT_NORM, ROPE_DIVISORS = (
@@ -26,7 +26,7 @@ EMBEDDING, OUTPUT_NORM, ROPE_DIVISORS = (
     "output_norm.weight",
     "rope_freqs.weight",
 )
-_FEWEST_TOKENS, _CHECKED_AT_A_TIME = 16, 1 << 20
+FEWEST_TOKENS, _CHECKED_AT_A_TIME = 16, 1 << 20
 HEAD_TOKENS = 256  # at a time, since each has a logit for every word
 
 # Multiplies one input by each of the named weights, and adds a residual if there is one.
@@ -157,11 +157,11 @@ class Llama:
 
     def chunks(self, text: Any, context: int) -> np.ndarray:
         """Rows of tokens, cut as llama-perplexity cuts them. A short text is one short row."""
-        context = count("context", context, _FEWEST_TOKENS)
+        context = as_count("context", context, FEWEST_TOKENS)
         tokens = self.tokens(text)
-        if len(tokens) < _FEWEST_TOKENS:
+        if len(tokens) < FEWEST_TOKENS:
             raise BadValue(
-                f"the text has {len(tokens)} tokens, and {_FEWEST_TOKENS} is the least; to read a "
+                f"the text has {len(tokens)} tokens, and {FEWEST_TOKENS} is the least; to read a "
                 "file, pass a Path"
             )
         length = min(context, self.context, len(tokens))

@@ -16,14 +16,15 @@ from .. import load, quantize
 from ..dtypes import Scalar
 from ..errors import BadFile, BadValue, ToolkitError
 from ..files.disk import as_path
-from ..files.mapping import Entry, TensorFile
+from ..files.mapping import Entry, TensorFile, matching
+from ..options import as_count
 from ..tuning.accuracy import compare
 from . import checkpoint
 from . import formats as known
 from .evaluation import Evaluation, evaluate
-from .extra import count, matching, progress
 from .layers import floats
 from .llama import EMBEDDING, Llama
+from .progress import progress
 from .survey import Survey, survey
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.gguf)(?<!\.safetensors)(?<!\.json)", re.I)
@@ -108,7 +109,7 @@ class Model:
         `rows` measures at most that many rows of each matrix, evenly spread.
         """
         wanted, errors = known.parsed(known.USUAL if formats is None else formats), {}
-        most = math.inf if rows is None else count("rows", rows)
+        most = math.inf if rows is None else as_count("rows", rows)
         matrices = self.tensors.query("skipped == ''")
         for name, matrix in progress(list(matrices.iterrows()), "Weight errors"):
             if not isinstance((weight := self.file[name]).dtype, Scalar):

@@ -24,9 +24,9 @@ from ..sizes import ceil_div
 from ..tuning.accuracy import compare
 from . import formats as known
 from .encoder import Calibration, gram
-from .extra import progress
 from .layers import dots, floats, product, softmax
 from .llama import EMBEDDING, HEAD_TOKENS, Llama, Site, batches
+from .progress import progress
 
 _ROWS, _WORDS = 32, 1024  # sampled from a block's matrix, and from one with a row for each word
 

@@ -14,13 +14,15 @@ import pandas as pd
 
 from ..dtypes import DType
 from ..errors import BadType, BadValue
+from ..files.mapping import matching
+from ..options import as_count, check_choice
 from ..tuning.display import Shown, duration
 from . import formats as known
 from . import solver, timing
 from .encoder import Calibration
-from .extra import count, matching, progress
-from .llama import EMBEDDING, Llama, as_text
+from .llama import EMBEDDING, FEWEST_TOKENS, Llama, as_text
 from .plan import COSTS, Plan, other_bytes, stored_bytes
+from .progress import progress
 from .sensitivity import Study
 
 DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")
@@ -61,7 +63,9 @@ def _options(llama: Llama, formats: Any) -> dict[str, list[DType]]:
 
 def survey(llama: Llama, text: Any, formats: Any, tokens: int, context: int, timed: bool) -> Survey:
     options = _options(llama, formats)
-    context = min(count("context", context, 16), count("tokens", tokens, 16))
+    context = min(
+        as_count("context", context, FEWEST_TOKENS), as_count("tokens", tokens, FEWEST_TOKENS)
+    )
     text = _excerpts(as_text(DEFAULT_TEXT if text is None else text), tokens)
     rows = _spread(llama.chunks(text, context), tokens)
     study = Study(llama, _spread(rows, _GRADIENT_TOKENS), options)
@@ -175,8 +179,7 @@ class Survey(Shown):
 
         `plan` with a row's cost as its budget gives that row's plan, or one as good.
         """
-        if cost not in COSTS:
-            raise BadValue(f"cost is one of {', '.join(COSTS)}; got {cost!r}")
+        check_choice("cost", cost, COSTS)
         table, groups = self._allowed(rules, [cost])
         rows = solver.front(groups, table["damage"].to_numpy(), table[cost].to_numpy())
         totals = {each: table[each].to_numpy()[rows].sum(1) for each in ("damage", *COSTS)}

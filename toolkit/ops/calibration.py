@@ -18,6 +18,7 @@ from ..dtypes.scalar import FLOAT32
 from ..errors import BadValue
 from ..kernel import F32, F64, I32
 from ..layout import coalesce, contiguous
+from ..options import as_count
 from ..sizes import ceil_div, cut, slices
 from ..tensor import Tensor
 from .encoding import launch
@@ -61,8 +62,7 @@ class Hessian:
             raise BadValue(f"a Hessian is a square matrix; got shape {array.shape}")
         if not np.isfinite(array).all():
             raise BadValue("the Hessian holds NaN or infinity")
-        if samples is not None and not (isinstance(samples, int | np.integer) and samples > 0):
-            raise BadValue(f"samples is a positive integer; got {samples!r}")
+        samples = None if samples is None else as_count("samples", samples)
         if damping is None:
             damping = min(0.02 + 0.7 * len(array) / samples, 3) if samples else _USUAL_DAMPING
         if not isinstance(damping, Real) or not 0 <= float(damping) < math.inf:

@@ -17,6 +17,7 @@ from ..dtypes.scalar import FLOAT32, FLOAT64
 from ..errors import BadIndex, BadValue
 from ..kernel.math import ROUNDINGS
 from ..layout import Layout
+from ..options import check_choice
 from ..tensor import Tensor
 from . import views
 from .apply import Config, apply
@@ -72,8 +73,8 @@ def astype(
 def _cast(dtype: Any, rounding: str | None, saturate: bool) -> Cast:
     if isinstance(dtype, Block):
         raise BadValue(f"{dtype} has its own rule: it takes neither rounding= nor saturate=")
-    if rounding is not None and rounding not in tuple(ROUNDINGS):
-        raise BadValue(f"rounding is one of {', '.join(map(repr, ROUNDINGS))}; got {rounding!r}")
+    if rounding is not None:
+        check_choice("rounding", rounding, ROUNDINGS)
     if isinstance(dtype, Scalar) and not dtype.is_integer and rounding not in (None, "even"):
         raise BadValue(f"casts to {dtype} round to nearest, ties to even; leave rounding= out")
     return Cast(rounding, saturate)

@@ -21,13 +21,13 @@ from ..dtypes import Scalar
 from ..errors import BadConfig, BadType, BadValue, DeviceError
 from ..ops.quantize import quantize
 from ..ops.storage import borrow
+from ..options import as_amount
 from ..tensor import Tensor
 from . import tuned
 from .arguments import converted, reshaped
 from .checks import Expected, rms
 from .host import await_rest, host_lock
 from .operands import Operand, is_data
-from .options import as_amount
 from .space import Point
 from .subject import Subject, called, names
 from .timing import main_plan

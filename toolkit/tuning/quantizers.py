@@ -21,10 +21,10 @@ from ..kernel.llvm import LLVMBuilder
 from ..ops.matmul import matmul
 from ..ops.quantize import quantize
 from ..ops.storage import borrow, frombuffer, stored
+from ..options import as_count, as_seconds, several
 from ..tensor import Tensor
 from .accuracy import compare
 from .arguments import MOST_VALUES
-from .options import as_count, as_seconds
 from .timing import Timer
 
 OPERATIONS = ("reference encode", "encode", "decode", "encode activations", "dot")
@@ -110,10 +110,6 @@ def _measure(step: _Step, seconds: float, compiles: bool) -> tuple[float, float]
     return statistics.median(sample.seconds for sample in timer.samples(seconds)), error
 
 
-def _several(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str | type) or not np.iterable(value) else list(value)
-
-
 def _check(
     formats: list[DType], sizes: list[Any], offsets: list[Any], operations: list[Any]
 ) -> None:
@@ -161,8 +157,8 @@ def quantization_benchmark(
     from tqdm.auto import tqdm
 
     usual = [format for format in FORMATS if format.ggml_type is not None and not format.sums]
-    formats = usual if formats is None else [as_dtype(each) for each in _several(formats)]
-    sizes, offsets, operations = map(_several, (sizes, offsets, operations))
+    formats = usual if formats is None else [as_dtype(each) for each in several(formats)]
+    sizes, offsets, operations = map(several, (sizes, offsets, operations))
     device = backends.resolve(device)
     _check(formats, sizes, offsets, operations)
     seconds = as_seconds("seconds", seconds)

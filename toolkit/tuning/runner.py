@@ -15,9 +15,9 @@ from .. import plans
 from ..backends import HOST
 from ..backends.cpu import runtime
 from ..errors import BadValue, OutOfMemory
+from ..options import as_count, as_seconds
 from . import cluster, machine, tuned
 from .cases import REFUSALS, Case, Cases, Trial, digest
-from .options import as_count, as_seconds
 from .space import Point, Unset, Values, as_restrictions
 from .store import Store
 from .timing import spread

@@ -18,8 +18,8 @@ from ..files.shapes import ACL_FIELDS, read_configs, read_shapes
 from ..files.tensors import load
 from ..ops.matmul import matmul
 from ..ops.storage import as_shape
+from ..options import as_amount, as_seconds
 from .arguments import random_tensor
-from .options import as_amount, as_seconds
 from .shape_results import Gemm, Shapes
 from .sweep import sweep
 from .tune import tune

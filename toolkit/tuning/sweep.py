@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from ..errors import BadValue
+from ..options import as_count, as_seconds
 from .cases import Cases
-from .options import as_count, as_seconds
 from .runner import Runner
 from .runs import Runs, check_names, groups
 from .space import Point, Space

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from .. import backends, plans
 from ..backends import HOST
 from ..errors import BadValue, OutOfMemory
+from ..options import as_seconds
 from .display import Shown, duration, settings
 from .host import await_rest
-from .options import as_seconds
 from .subject import Subject
 
 _SHORTEST_SAMPLE = 1e-4  # seconds; it hides the clock's own cost

@@ -11,10 +11,10 @@ from typing import Any
 
 from ..backends import HOST
 from ..errors import BadValue, FileError
+from ..options import as_count, as_seconds, check_choice
 from . import tuned
 from .cases import Cases
 from .checks import HEADROOM
-from .options import as_count, as_seconds
 from .runner import DEFAULT_TIMEOUT, Runner
 from .runs import check_names, groups, winner
 from .search import METHODS, search
@@ -237,10 +237,9 @@ def tune(
     those of `sweep`.
     """
     seconds, seed = as_seconds("seconds", seconds), as_count("seed", seed, 0)
-    if search not in METHODS:
-        raise BadValue(f"search is one of {', '.join(map(repr, METHODS))}; got {search!r}")
-    if work_groups not in (None, *MODES):
-        raise BadValue(f"work_groups is one of {', '.join(map(repr, MODES))}; got {work_groups!r}")
+    check_choice("search", search, METHODS)
+    if work_groups is not None:
+        check_choice("work_groups", work_groups, MODES)
     subject = Subject(function, args, keywords)
     cases = Cases(subject, reference, tolerance, None, outputs, updates, flops)
     if work_groups and not (subject.is_known and cases.device((), {}) not in (None, *HOST)):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import BadValue
 from ..files.disk import as_path
-from ..models.extra import reporting_to
+from ..models.progress import reporting_to
 from ..tuning.display import duration
 from . import plots
 from .background import Job

@@ -16,6 +16,7 @@ from ...dtypes import dtype as as_dtype
 from ...errors import BadType, BadValue
 from ...ops.quantize import quantize
 from ...ops.storage import borrow
+from ...options import several
 from ...sizes import ceil_div, slices
 from ...tuning.accuracy import compare
 from .style import COLOURS, SIZE, axes, legend, logarithmic, look, notice, text
@@ -26,7 +27,7 @@ _TINTS = [0.5 + 0.5 * np.array(to_rgb(each)) for each in (*COLOURS, "#333333")] 
 
 
 def _listed(dtypes: Any) -> list[DType]:
-    return [as_dtype(each) for each in (dtypes if isinstance(dtypes, list | tuple) else [dtypes])]
+    return [as_dtype(each) for each in several(dtypes)]
 
 
 def _differences(got: Any, want: np.ndarray) -> Iterator[np.ndarray]:

@@ -93,7 +93,16 @@ def _blocks(product: Product, isa: Isa, ready: bool, streams: bool, config: Conf
     mc = even_blocks(m, mc, config["mr"])
     column_blocks = -(-tasks // -(-m // mc))
     nc = even_blocks(n, min(nc, -(-n // column_blocks)), config["nr"])
-    return {"mc": mc, "nc": nc, "kc": kc}
+    return {"mc": mc, "nc": _balanced(n, nc, batches * -(-m // mc), config), "kc": kc}
+
+
+def _balanced(n: int, widest: int, row_blocks: int, config: Config) -> int:
+    """The width of a block that lets the last thread finish soonest, where tasks are few."""
+    threads, step = config["threads"], config["nr"]
+    if threads == 1 or row_blocks * n > 8 * threads * widest:
+        return widest
+    widths = range(widest, widest // 2, -step)
+    return min(widths, key=lambda nc: -(-row_blocks * -(-n // nc) // threads) * (nc + 4))
 
 
 def configure(product: Product, isa: Isa, threads: int, chosen: Config) -> Config:

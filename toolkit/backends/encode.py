@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dtypes import Block, Scalar
-from ..dtypes.batch import LARGEST, Batch, Column, inverse, runs
+from ..dtypes.batch import Batch, Column, inverse, runs
 from ..dtypes.fields import Bits
 from ..dtypes.formats import half
 from ..dtypes.rules import RULES
+from ..dtypes.scalar import FLOAT32
 from ..dtypes.search import search
 from ..kernel import F32, I8, I32, I64, U8, U16, U32, Builder, Index, Value, transpose
 from ..kernel.llvm import LLVMBuilder
@@ -192,11 +193,11 @@ def write(batch: Batch, block: Callable[[Index], Value]) -> None:
     """Store a fitted batch in the buffer "out", and report a block that failed."""
     k, format, lanes = batch.k, batch.format, batch.lanes
     top = abs(format.code.ladder).max()
-    if math.prod(float(n.ladder[-1]) for n in (format.scale, format.code) if n) > LARGEST:
+    if math.prod(float(n.ladder[-1]) for n in (format.scale, format.code) if n) > FLOAT32.max:
         for group in k.range(batch.groups):
             scale, offset = batch.scales(group)
             reach = abs(scale) * top
-            batch.require((reach if offset is None else reach + abs(offset)) <= LARGEST)
+            batch.require((reach if offset is None else reach + abs(offset)) <= FLOAT32.max)
     words = batch.words()
     words += words[:1] * (-len(words) % lanes)
     rows = batch.column(len(words), U32)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,11 @@ class Affine(DType):
         return Affine(
             self.storage, scale, zero, self.axis, self.group, self.symmetric, self.rounding
         )
+
+    @property
+    def unfitted(self) -> Affine:
+        """This type for other values: without its scales."""
+        return replace(self, scale=None, zero_point=None)
 
     def moved(
         self, axis: int | None, group: int | None, pick: Callable[[np.ndarray], Any] = np.asarray

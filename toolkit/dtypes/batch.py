@@ -10,16 +10,12 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from ..kernel import BOOL, F32, I32, U32, Builder, Index, Pointer, Type, Value
 from ..sizes import ceil_div
 from .block import Block, Number
-from .levels import Floats
+from .scalar import FLOAT32
 
 UNROLL = 8
-LARGEST = float(np.finfo(F32).max)
-_SUMMED = 16  # codes for each of a format's integer sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +82,7 @@ def transform(target: Column, function: Callable[[Value], Value], source: Column
 def inverse(value: Value) -> Value:
     """`1 / value`, or 0 where that is infinite."""
     result = 1 / value
-    return value.k.where(abs(result) <= LARGEST, result, 0)
+    return value.k.where(abs(result) <= FLOAT32.max, result, 0)
 
 
 class Batch:
@@ -94,21 +90,11 @@ class Batch:
 
     def __init__(self, k: Builder, format: Block, lanes: int) -> None:
         self.k, self.format, self.lanes = k, format, lanes
-        self.groups = groups = format.block_size // format.group
+        self.groups = format.block_size // format.group
         self.values = self.column(format.block_size)
         self.weights: Column | None = None
-        summed = 1 if self._sums_are_scaled else format.block_size // _SUMMED
-        counts = dict(code=format.block_size, scale=1, offset=1, sums=summed)
-        self.parts = {
-            name: self.column(count, I32)
-            for name, count in (counts | dict(group_scale=groups, group_offset=groups)).items()
-            if getattr(format, name)
-        }
+        self.parts = {part: self.column(count, I32) for part, count in format.entries.items()}
         self.failed = k.variable(k.constant(False, BOOL, lanes))
-
-    @property
-    def _sums_are_scaled(self) -> bool:
-        return self.format.sums is not None and isinstance(self.format.sums.levels, Floats)
 
     def column(self, size: int, type: Type = F32) -> Column:
         return Column.private(self.k, size, self.lanes, type)
@@ -147,7 +133,7 @@ class Batch:
             run, total = codes.part(i, codes.size // sums.size), self.k.constant(0, I32)
             for j in range(run.size):
                 total += run[j] << 24 >> 24
-            if self._sums_are_scaled:
+            if self.format.has_scaled_sums:
                 self.store("sums", scale * total.cast(F32))
             else:
                 sums[i] = total & 0xFFFF

@@ -13,7 +13,7 @@ from ..errors import BadValue
 from ..kernel import I8, I32, U8, Index, Pointer, Type, Value
 from .base import DType
 from .fields import Field, Formula
-from .levels import Levels, Uniform
+from .levels import Floats, Levels, Uniform
 
 
 class Number(NamedTuple):
@@ -86,6 +86,20 @@ class Block(DType):
     @property
     def code_type(self) -> Type:
         return I8 if getattr(self.code.levels, "signed", False) else U8
+
+    @property
+    def has_scaled_sums(self) -> bool:
+        """Whether one float holds the sum of the values; or else integers, of 16 codes each."""
+        return self.sums is not None and isinstance(self.sums.levels, Floats)
+
+    @property
+    def entries(self) -> dict[str, int]:
+        """The parts that a block has, and how many codes of each."""
+        groups = self.block_size // self.group
+        sums = 1 if self.has_scaled_sums else self.block_size // 16
+        counts = dict(code=self.block_size, scale=1, offset=1, sums=sums)
+        counts |= dict(group_scale=groups, group_offset=groups)
+        return {part: count for part, count in counts.items() if getattr(self, part)}
 
     @functools.cached_property
     def unscaled(self) -> Block:

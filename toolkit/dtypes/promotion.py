@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-
 from .scalar import FLOAT64, SCALARS, Scalar
 
 _INTEGERS = [SCALARS[f"{sign}int{bits}"] for bits in (8, 16, 32, 64) for sign in ("", "u")]
@@ -16,10 +14,9 @@ def holds(wide: Scalar, narrow: Scalar) -> bool:
         return True
     if wide.kind != "f":
         return narrow.is_integer and wide.min <= narrow.min and narrow.max <= wide.max
-    digits = ml_dtypes.finfo(wide.numpy).nmant + 1
     if narrow.is_integer:
-        return narrow.max < 2**digits and narrow.max < wide.max
-    return ml_dtypes.finfo(narrow.numpy).nmant < digits and narrow.max <= wide.max
+        return narrow.max < 2 / wide.eps and narrow.max < wide.max
+    return wide.eps <= narrow.eps and narrow.max <= wide.max
 
 
 def promote(*types: Scalar) -> Scalar:

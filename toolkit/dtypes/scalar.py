@@ -27,8 +27,13 @@ class Scalar(DType):
         )
         self.code = self.numpy if self.is_integer else np.dtype(f"u{self.numpy.itemsize}")
         self.word = self.code if minifloat or self.kind == "b" else self.numpy  # as kernels load it
-        self.max: Any = float(ml_dtypes.finfo(numpy).max) if self.kind == "f" else 1
-        if self.is_integer:
+        self.max: Any = 1
+        self.eps, self.least_step = 0.0, 1.0  # between neighbours: per binade, and at the least
+        if self.kind == "f":
+            info = ml_dtypes.finfo(numpy)
+            self.max, self.eps = float(info.max), float(info.eps)
+            self.least_step = float(info.smallest_subnormal)
+        elif self.is_integer:
             self.max = 2 ** (bits - (self.kind == "i")) - 1
         self.min: Any = {"f": -self.max, "i": -self.max - 1}.get(self.kind, 0)
         self.middle: Any = (self.min + self.max + 1) // 2  # the zero point of a symmetric type

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .. import backends, plans
@@ -39,12 +38,11 @@ class Comparison(Shown):
 
 def _steps(dtype: DType) -> tuple[float, float]:
     """The distance between a dtype's neighbouring values: as a part of a binade, and at least."""
-    if isinstance(dtype, Scalar) and dtype.kind == "f":
-        info = ml_dtypes.finfo(dtype.numpy)
-        return float(info.eps), float(info.smallest_subnormal)
+    if isinstance(dtype, Scalar):
+        return dtype.eps, dtype.least_step
     if isinstance(dtype, Affine) and dtype.scale.size == 1:
         return 0, dtype.scale.item()
-    return 0, 1 if isinstance(dtype, Scalar) else math.nan
+    return 0, math.nan
 
 
 def _flat(tensor: Tensor) -> Tensor:

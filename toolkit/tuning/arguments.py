@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def random_tensor(shape: tuple[int, ...], dtype: Any, seed: int, turned: bool = 
         low, high = max(dtype.min, -100), min(dtype.max, 100)
         return asarray(rng.integers(low, high, shape, dtype.numpy, endpoint=True), dtype)
     if isinstance(dtype, Affine):
-        dtype = replace(dtype, scale=None, zero_point=None)
+        dtype = dtype.unfitted
     return stored_as(rng.standard_normal(shape, np.float32), dtype, effort=0)
 
 

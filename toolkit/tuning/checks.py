@@ -6,15 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ..dtypes import Affine, DType, Scalar
+from ..dtypes.scalar import FLOAT32, FLOAT64
 from ..ops.product_types import PRECISIONS, is_float
 from ..ops.storage import borrow
 from .accuracy import compare
 
-_FLOAT32_EPS = 2.0**-23
 _PEAK = 4  # one element may be off by so many tolerances of the largest
 _FEW = 1 << 18  # values, which numpy passes a hundred times before `compare` has compiled
 HEADROOM = 2  # over a precision's bound, which is stated for normal data
@@ -40,8 +39,8 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 def _eps(dtype: DType) -> float:
     if isinstance(dtype, Scalar):
-        return float(ml_dtypes.finfo(dtype.numpy).eps) if is_float(dtype) else 0
-    return _FLOAT32_EPS if isinstance(dtype, Affine) else 2.0 ** (2 - dtype.bits)
+        return dtype.eps
+    return FLOAT32.eps if isinstance(dtype, Affine) else 2.0 ** (2 - dtype.bits)
 
 
 def default_tolerance(
@@ -51,12 +50,12 @@ def default_tolerance(
     eps = _eps(out)
     if not eps and all(isinstance(dtype, Scalar) and not is_float(dtype) for dtype in inputs):
         return 0
-    if precision in PRECISIONS and eps != 2.0**-52:
+    if precision in PRECISIONS and eps != FLOAT64.eps:
         return HEADROOM * (PRECISIONS[precision] * max(depth / 16384, 1) ** 0.5 + eps / 2)
-    if 0 < eps < _FLOAT32_EPS:  # a float64 result of float32 inputs may be a float32 one, widened
-        eps = max([eps, *(min(_eps(dtype), _FLOAT32_EPS) for dtype in inputs)])
-    if eps <= _FLOAT32_EPS:
-        return (eps or _FLOAT32_EPS) * (25 + depth**0.5)
+    if 0 < eps < FLOAT32.eps:  # a float64 result of float32 inputs may be a float32 one, widened
+        eps = max([eps, *(min(_eps(dtype), FLOAT32.eps) for dtype in inputs)])
+    if eps <= FLOAT32.eps:
+        return (eps or FLOAT32.eps) * (25 + depth**0.5)
     return min(eps * (1 + depth**0.5 / 4), max(0.02, eps))
 
 
@@ -79,8 +78,8 @@ def _step(dtype: DType, tolerance: float) -> float:
     """What rounding the same value either way can cost, besides a relative error."""
     if isinstance(dtype, Affine):
         return float(dtype.scale.max()) * 1.001
-    if is_float(dtype):
-        return float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
+    if isinstance(dtype, Scalar) and dtype.kind == "f":
+        return dtype.least_step
     return float(isinstance(dtype, Scalar) and dtype.is_integer and tolerance > 0)
 
 

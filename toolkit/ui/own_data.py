@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,9 +24,7 @@ _CHANNELS_AT |= {"matmul": -1, "depthwise_conv2d": 2}  # of the weight, as files
 def _like(old: Any, new: Tensor) -> Any:
     """A file's tensor, with the kind, dtype and device of the operand that it replaces."""
     if isinstance(old, Tensor):
-        dtype = old.dtype
-        if isinstance(dtype, Affine):  # its scales were fitted to other values
-            dtype = dataclasses.replace(dtype, scale=None, zero_point=None)
+        dtype = old.dtype.unfitted if isinstance(old.dtype, Affine) else old.dtype
         return (new if new.dtype == dtype else stored_as(new, dtype)).to(old.device)
     return np.asarray(new, old.dtype if old.dtype.kind == "f" else None)
 

@@ -20,6 +20,7 @@ from ...dtypes.levels import Codebook, Floats, Levels, Uniform
 from ...dtypes.scalar import BFLOAT16, FLOAT32
 from ...kernel import F32, I32, U8, Index, Pointer, Type, Value
 from ...kernel.llvm import LLVMBuilder
+from ...sizes import ceil_div
 from ..access import Access, Form, Run
 from . import simd
 from .panels import UNIT, Panel, Source
@@ -234,7 +235,7 @@ def _part(dtype: Block, name: str) -> Part:
         short = not (levels.values(field.bits).view(I32) & 0xFFFF).any()
         scalar = BFLOAT16 if short else FLOAT32
         return Part(name, scalar.code, Floats(scalar))
-    return Part(name, np.dtype(f"u{-(-field.bits // 8)}"), levels)
+    return Part(name, np.dtype(f"u{ceil_div(field.bits, 8)}"), levels)
 
 
 @functools.lru_cache(maxsize=256)

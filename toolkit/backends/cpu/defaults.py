@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ...kernel.isa import Isa
 from ...plans import Config
+from ...sizes import ceil_div
 from ..product import Product
 from . import schemes, simd
 from .panels import SPAN
@@ -33,7 +34,7 @@ def _family(product: Product, isa: Isa) -> str:
 
 def least_waste(size: int, options: Iterable[int], width: int = 1) -> int:
     """The tile size that covers `size` soonest; a larger one does a little more per cycle."""
-    return min(options, key=lambda each: -(-size // (each * width)) * (each + 1))
+    return min(options, key=lambda each: ceil_div(size, each * width) * (each + 1))
 
 
 def _tile(product: Product, isa: Isa, family: str, unpack: bool) -> tuple[int, int]:
@@ -59,8 +60,8 @@ def _tile(product: Product, isa: Isa, family: str, unpack: bool) -> tuple[int, i
 
 def even_blocks(size: int, most: int, multiple: int) -> int:
     """A block size of at most about `most` that leaves no short last block."""
-    blocks = max(-(-size // most), 1)
-    return max(-(-size // (blocks * multiple)), 1) * multiple
+    blocks = max(ceil_div(size, most), 1)
+    return max(ceil_div(size, blocks * multiple), 1) * multiple
 
 
 def _element_bytes(family: str) -> int:
@@ -87,13 +88,13 @@ def _blocks(product: Product, isa: Isa, ready: bool, streams: bool, config: Conf
     if ready and n * k * element <= cache:  # all of `b` stays in cache, so the rows can as well
         nc, mc = min(n, 4096), min(max(cache // 8 // max(k * element, 1), config["mr"]), mc)
     threads = config["threads"]
-    tasks = 1 if threads == 1 else -(-threads * (2 if streams else 4) // batches)
+    tasks = 1 if threads == 1 else ceil_div(threads * (2 if streams else 4), batches)
     if m > n:
-        mc = max(min(mc, -(-m // tasks)), 4 * config["mr"])
+        mc = max(min(mc, ceil_div(m, tasks)), 4 * config["mr"])
     mc = even_blocks(m, mc, config["mr"])
-    column_blocks = -(-tasks // -(-m // mc))
-    nc = even_blocks(n, min(nc, -(-n // column_blocks)), config["nr"])
-    return {"mc": mc, "nc": _balanced(n, nc, batches * -(-m // mc), config), "kc": kc}
+    column_blocks = ceil_div(tasks, ceil_div(m, mc))
+    nc = even_blocks(n, min(nc, ceil_div(n, column_blocks)), config["nr"])
+    return {"mc": mc, "nc": _balanced(n, nc, batches * ceil_div(m, mc), config), "kc": kc}
 
 
 def _balanced(n: int, widest: int, row_blocks: int, config: Config) -> int:
@@ -102,7 +103,7 @@ def _balanced(n: int, widest: int, row_blocks: int, config: Config) -> int:
     if threads == 1 or row_blocks * n > 8 * threads * widest:
         return widest
     widths = range(widest, widest // 2, -step)
-    return min(widths, key=lambda nc: -(-row_blocks * -(-n // nc) // threads) * (nc + 4))
+    return min(widths, key=lambda nc: ceil_div(row_blocks * ceil_div(n, nc), threads) * (nc + 4))
 
 
 def configure(product: Product, isa: Isa, threads: int, chosen: Config) -> Config:

@@ -12,13 +12,13 @@ from typing import NamedTuple, TypeAlias
 from ... import plans
 from ...kernel import F32, I32, Index, Pointer, Type, Value, Variable
 from ...kernel.llvm import LLVMBuilder
+from ...sizes import ceil_div, round_up
 from .. import depthwise
 from ..access import Run
 from ..operands import EPILOGUE_INPUTS, Operands, unravel
 from ..product import Product, Shapeless, Window
 from . import runtime, schemes, simd, workspace
 from .defaults import even_blocks, least_waste
-from .pool import MAX_THREADS
 
 _PRODUCTS_PER_THREAD = 100_000
 _MOST_UNROLLED_TAPS = 7
@@ -151,10 +151,9 @@ def _kernel(k: LLVMBuilder, product: Shapeless, design: _Design, ragged: bool) -
     operands, lanes, nc = Operands(k, product), design.channels, k.parameter("nc")
     image, band, block = unravel(k.task, [k.parameter("bands"), k.parameter("column_blocks")])
     for n in k.range(block * nc, k.min((block + 1) * nc, operands.N), lanes):
-        for whole in (True, False)[: 1 + ragged]:
-            with k.when((n + lanes <= operands.N) ^ (not whole)):
-                columns = Run([n], -1, lanes, None if whole else operands.N - n)
-                _slab(_Slab(k, operands, design, columns), image, band * k.parameter("band"))
+        for count in operands.counts(n, lanes, ragged):
+            columns = Run([n], -1, lanes, count)
+            _slab(_Slab(k, operands, design, columns), image, band * k.parameter("band"))
 
 
 def _can_pair(product: Product, window: Window) -> bool:
@@ -166,14 +165,14 @@ def _can_pair(product: Product, window: Window) -> bool:
 def _configure(product: Product, window: Window, chosen: plans.Config) -> plans.Config:
     plans.check(chosen, {
         "channels": [8, 16, 32, 64], "pixels": range(1, 15),
-        "band": range(1, 4097), "threads": range(1, MAX_THREADS + 1),
+        "band": range(1, 4097), "threads": runtime.ANY_THREADS,
     })  # fmt: skip
     (m, n, k, _), (height, width) = product.sizes, window.outputs
     channels = 32 if n % 32 == 0 else 16 if n > 8 else 8
     pixels = least_waste(width, (4, 6, 8) if _can_pair(product, window) else (4, 7, 8))
     threads = chosen.get("threads", min(runtime.threads(), m * n * k // _PRODUCTS_PER_THREAD + 1))
-    bands = max(min(threads // product.a.shape[0], height // 7), -(-height // 14))
-    band = -(-height // bands)
+    bands = max(min(threads // product.a.shape[0], height // 7), ceil_div(height, 14))
+    band = ceil_div(height, bands)
     return {"channels": channels, "pixels": pixels, "band": band, "threads": threads} | chosen
 
 
@@ -187,7 +186,7 @@ class Plan(workspace.Plan):
             "channels": [8, 16, 32],
             "pixels": [2, 4, 6, 7, 8, 10],
             "band": [7, 14, 28, 56],
-            "threads": sorted({1, runtime.threads()}),
+            "threads": runtime.thread_counts(),
         }
         type = F32 if product.bound <= 2**24 else product.epilogue.sums  # exact, and faster
         taps = window.taps[1] if window.taps[1] <= _MOST_UNROLLED_TAPS else 1
@@ -196,11 +195,11 @@ class Plan(workspace.Plan):
             type, depth = I32, 2
         design = _Design(type, depth, channels, pixels, n != product.a.shape[-1], *along)
         reach = [(t - 1) * d + 1 for t, d in zip(window.taps, window.dilation, strict=True)]
-        width, vector = workspace.round_up(width, pixels), channels * type.itemsize
-        pitch = -(-((width - 1) * window.stride[1] + reach[1]) // depth)
-        bands = -(-height // band)
+        width, vector = round_up(width, pixels), channels * type.itemsize
+        pitch = ceil_div((width - 1) * window.stride[1] + reach[1], depth)
+        bands = ceil_div(height, band)
         # Threads that write neighbouring channels share cache lines, so they take many at once.
-        nc = even_blocks(n, -(-n // -(-threads // (images * bands))), 64)
+        nc = even_blocks(n, ceil_div(n, ceil_div(threads, images * bands)), 64)
         scalars = product.scalars | workspace.scalars({
             "ring": (reach[0], workspace.odd_lines(pitch * vector)),
             "filters": (k // taps, len(design.filter_words()) * vector),
@@ -208,7 +207,7 @@ class Plan(workspace.Plan):
             "lines": (window.taps[0], 8),
         }) | {
             "pitch": pitch, "reach": reach[0], "band": band, "bands": bands,
-            "nc": nc, "column_blocks": -(-n // nc),
+            "nc": nc, "column_blocks": ceil_div(n, nc),
         }  # fmt: skip
         code = runtime.kernel(_kernel, product.shapeless, design, n % channels > 0)
         self.bind(code, product.buffers, scalars, images * bands * scalars["column_blocks"])

@@ -11,14 +11,14 @@ from ...dtypes import Block
 from ...kernel import F32, Index, Value, Variable
 from ...kernel.isa import Isa
 from ...kernel.llvm import LLVMBuilder
+from ...sizes import ceil_div, round_up
 from ..access import Run
 from ..operands import Operands, unravel
 from ..product import Product, Shapeless
 from . import runtime, schemes, workspace
 from .code_panels import Integers
 from .direct_codes import CodeDots
-from .pool import MAX_THREADS
-from .workspace import area, round_up
+from .workspace import area
 
 PARAMETERS = {"nc", "threads"}
 _MOST_ROWS = 4
@@ -148,13 +148,13 @@ def _bytewise(product: Product, isa: Isa) -> tuple[Integers, int] | None:
 class Plan(workspace.Plan):
     def __init__(self, product: Product, chosen: plans.Config) -> None:
         m, n, k, batches = product.sizes
-        allowed = {"family": ["direct"], "nc": range(1, 4097), "threads": range(1, MAX_THREADS + 1)}
+        allowed = {"family": ["direct"], "nc": range(1, 4097), "threads": runtime.ANY_THREADS}
         plans.check(chosen, allowed)
         threads = min(runtime.threads(), n * k * batches // _VALUES_PER_THREAD + 1)
         threads, along = chosen.get("threads", threads), product.shapeless.b.strides[-1] == 1
-        nc = chosen.get("nc", 64 if along else min(-(-n // threads), 4096 // m))
+        nc = chosen.get("nc", 64 if along else min(ceil_div(n, threads), 4096 // m))
         self.config = {"family": "direct", "nc": nc, "threads": threads}
-        self.space = {"nc": [64, 256, 1024, 4096], "threads": sorted({1, runtime.threads()})}
+        self.space = {"nc": [64, 256, 1024, 4096], "threads": runtime.thread_counts()}
         nc = round_up(nc, 16)
         if bytewise := _bytewise(product, runtime.isa()):
             sizes = {"codes": k, "scales": k // 4, "totals": k // 4}
@@ -164,5 +164,5 @@ class Plan(workspace.Plan):
             code = runtime.kernel(_in_floats, product.shapeless, m, columns)
         areas = {name: (m, workspace.odd_lines(size)) for name, size in sizes.items()}
         scalars = product.scalars | workspace.scalars(areas)
-        scalars |= {"nc": nc, "column_blocks": -(-n // nc)}
+        scalars |= {"nc": nc, "column_blocks": ceil_div(n, nc)}
         self.bind(code, product.buffers, scalars, batches * scalars["column_blocks"])

@@ -12,6 +12,7 @@ import numpy as np
 from ... import plans
 from ...dtypes import Affine
 from ...kernel import U8
+from ...sizes import ceil_div, round_up
 from ..host import allocate
 from ..product import Product, keep, shares_batches
 from . import deep, defaults, depthwise, direct, runtime, schemes, winograd, workspace
@@ -19,7 +20,7 @@ from .code_panels import CodePanel
 from .gemm import Scheme, gemm, pack_weights
 from .panels import SPAN, UNIT, ScaledPanel
 from .rows import ROW_HEADER, row_parameters
-from .workspace import odd_lines, round_up
+from .workspace import odd_lines
 
 _MOST_GROWTH = 8  # a weight's storage, times this, bounds one large packed copy
 _BAND_BYTES = 8192  # of the rows that share the divisions of a requantization
@@ -40,7 +41,7 @@ def _launch_parameters(product: Product, scheme: Scheme, config: plans.Config) -
     row = odd_lines(ROW_HEADER + family.row_size(room + family.run) + 64)
     band = _BAND_BYTES // row if isinstance(product.out.dtype, Affine) else 1
     band = round_up(min(max(band, 1), mc), scheme.rows)
-    panels, strips = nc // stored.lanes, -(-mc // band) * nc // width
+    panels, strips = nc // stored.lanes, ceil_div(mc, band) * nc // width
     areas = {  # how many items, and the bytes of each
         "row": (mc, row),
         "stored": (0 if scheme.kept else panels, odd_lines(stored.size(kc))),
@@ -50,9 +51,9 @@ def _launch_parameters(product: Product, scheme: Scheme, config: plans.Config) -
     shared = shares_batches(product.b)
     return product.scalars | row_parameters(product) | workspace.scalars(areas) | {
         "mc": mc, "nc": nc, "kc": kc, "band": band, "depth": depth, "packed_depth": padded,
-        "row_blocks": -(-m // mc), "column_blocks": -(-n // nc),
+        "row_blocks": ceil_div(m, mc), "column_blocks": ceil_div(n, nc),
         "row_stride": row, "row_end": family.row_size(round_up(k, max(unit, family.run))),
-        "panels": -(-n // stored.lanes), "batch_panels": 0 if shared else -(-n // stored.lanes),
+        "panels": ceil_div(n, stored.lanes), "batch_panels": 0 if shared else ceil_div(n, stored.lanes),
         "packed_stride": odd_lines(stored.size(padded)),
     }  # fmt: skip
 
@@ -61,7 +62,7 @@ class _Gemm(plans.Plan):
     def __init__(self, product: Product, chosen: plans.Config) -> None:
         isa, threads, b = runtime.isa(), runtime.threads(), product.b
         self.config = defaults.configure(product, isa, threads, chosen)
-        self.space = schemes.space(product, isa, threads, self.config)
+        self.space = schemes.space(product, isa, self.config)
         self.product, self.scheme = product, schemes.scheme(product, isa, self.config)
         self._scalars = _launch_parameters(product, self.scheme, self.config)
         self._names = [*product.buffers, "packed", "workspace", "subnormal"]

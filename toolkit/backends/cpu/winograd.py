@@ -16,6 +16,7 @@ from ...dtypes.scalar import FLOAT32
 from ...kernel import F32, I32, U8, Pointer, Value
 from ...kernel.isa import Isa
 from ...kernel.llvm import LLVMBuilder
+from ...sizes import ceil_div, round_up
 from ..access import Run
 from ..host import allocate
 from ..operands import EPILOGUE_INPUTS, Operands, unravel
@@ -23,9 +24,8 @@ from ..product import Product, Shapeless, keep
 from . import defaults, runtime, schemes, simd, workspace
 from .families import Family, Shorts
 from .panels import SHORTS, DensePanel, column_totals
-from .pool import MAX_THREADS
 from .rows import ROW_HEADER
-from .workspace import area, odd_lines, round_up
+from .workspace import area, odd_lines
 
 PARAMETERS = {"mr", "mc", "nc", "threads"}
 _POINTS = 16
@@ -171,9 +171,8 @@ def _kernel(k: LLVMBuilder, product: Shapeless, family: Family, height: int, rag
         for point in k.range(_POINTS):
             for i in k.range(0, task.count, height):
                 task.multiply(n, point, i, height)
-        for whole in (True, False)[: 1 + ragged]:
-            with k.when((n + task.width <= N) ^ (not whole)):
-                task.finish(n, None if whole else N - n)
+        for count in task.operands.counts(n, task.width, ragged):
+            task.finish(n, count)
 
 
 class Plan(plans.Plan):
@@ -183,7 +182,7 @@ class Plan(plans.Plan):
         tallest = isa.registers // _PANELS - 2
         plans.check(chosen, {
             "family": ["winograd"], "mr": range(1, tallest + 1), "mc": range(1, 1025),
-            "nc": range(1, 65537), "threads": range(1, MAX_THREADS + 1),
+            "nc": range(1, 65537), "threads": runtime.ANY_THREADS,
         })  # fmt: skip
         family, crossed = Family(DensePanel(isa.lanes, FLOAT32)), False
         if product.epilogue.sums != F32:
@@ -195,20 +194,20 @@ class Plan(plans.Plan):
         most = min(tallest - crossed, 8)
         mr = chosen.get("mr", defaults.least_waste(squares, range(4, most + 1)))
         mc = chosen.get("mc", defaults.even_blocks(squares, 48, mr))
-        strips = -(-threads // -(-squares // mc))  # each transforms the patches again
-        nc = chosen.get("nc", -(-n // strips))
+        strips = ceil_div(threads, ceil_div(squares, mc))  # each transforms the patches again
+        nc = chosen.get("nc", ceil_div(n, strips))
         self.config = {"family": "winograd", "mr": mr, "mc": mc, "nc": nc, "threads": threads}
         self.space = {
             "mr": [4, 5, 6],
             "mc": [24, 48, 96],
-            "threads": sorted({1, runtime.threads()}),
+            "threads": runtime.thread_counts(),
         }
         nc, rows = round_up(nc, width), round_up(min(mc, squares), mr)
         self._scalars: dict[str, Any] = product.scalars | workspace.scalars({
             "patches": (_POINTS, odd_lines(rows * row)),
             "sums": (_POINTS, odd_lines(rows * width * 4)),
         }) | {
-            "mc": mc, "nc": nc, "column_blocks": -(-n // nc), "squares": squares, "depth": depth,
+            "mc": mc, "nc": nc, "column_blocks": ceil_div(n, nc), "squares": squares, "depth": depth,
             "row_stride": row, "packed_stride": family.panel.size(depth),
         }  # fmt: skip
         self._product, self._family = product, family
@@ -216,7 +215,7 @@ class Plan(plans.Plan):
         ragged = bool(n % width or channels % family.run)
         code = runtime.kernel(_kernel, product.shapeless, family, mr, ragged)
         self._names = [*product.buffers, "packed", "workspace"]
-        tasks = -(-squares // mc) * -(-n // nc)
+        tasks = ceil_div(squares, mc) * ceil_div(n, nc)
         self._job = runtime.Job(code, self._names, self._scalars, tasks, threads)
 
     def _pack(self, tensors: tuple[Any, ...]) -> Any:

@@ -72,12 +72,8 @@ def _binades(dtype: DType) -> tuple[np.ndarray, np.ndarray]:
         return np.array([1.0, dtype.max]), np.ones(2)
     if dtype.bits == 64:
         raise BadValue("float64's range is too wide for an axis, whose own numbers are float64")
-    import ml_dtypes
-
-    info = ml_dtypes.finfo(dtype.numpy)
-    least = float(info.smallest_subnormal)
-    starts = np.exp2(np.arange(math.log2(least), math.frexp(dtype.max)[1]))
-    gaps = np.maximum(starts * float(info.eps), least)
+    starts = np.exp2(np.arange(math.log2(dtype.least_step), math.frexp(dtype.max)[1]))
+    gaps = np.maximum(starts * dtype.eps, dtype.least_step)
     return np.append(starts, dtype.max), np.append(gaps, gaps[-1])
 
 
@@ -115,13 +111,9 @@ def bit_owners(dtype: DType) -> list[tuple[str, int]]:
     """For each bit of a block, the part that it belongs to and the entry's number."""
     if not isinstance(dtype, Block):
         raise BadType(f"{dtype} is no block format; try 'q4_0' or 'q4_k'")
-    owners, groups = [("code", -1)] * (8 * dtype.block_bytes), dtype.block_size // dtype.group
-    counts = {"code": dtype.block_size, "group_scale": groups, "group_offset": groups}
-    if dtype.sums:  # they fill what the scale and the codes leave
-        used = dtype.block_size * dtype.code.field.bits + (dtype.scale or dtype.sums).field.bits
-        counts["sums"] = (len(owners) - used) // dtype.sums.field.bits
-    for part in (part for part in _PARTS if getattr(dtype, part)):
-        for entry in range(counts.get(part, 1)):
+    owners = [("code", -1)] * (8 * dtype.block_bytes)
+    for part, count in dtype.entries.items():
+        for entry in range(count):
             try:
                 pieces = list(getattr(dtype, part).field.pieces(entry))
             except NotImplementedError:  # entries that share their bits, such as base-3 digits

@@ -198,6 +198,7 @@ def test_assignment_drops_leading_axes_of_one():
 def test_a_dtype_equals_its_names():
     assert tk.dtype("float32") == "FP32" and tk.dtype("float32") == np.float32
     assert tk.dtype("q4_k") == "Q4_K" and tk.dtype("q4_k") != "q4_0"
+    assert tk.affine("uint8", rounding="away") == "QAsymmU8" and tk.affine("uint8") != "qasymmu8"
     assert tk.dtype("int8") != "no such type" and tk.dtype("int8") != tk.affine("int8", scale=1)
 
 

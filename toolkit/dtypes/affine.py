@@ -96,7 +96,9 @@ class Affine(DType):
         return self.storage.name, self.axis, self.group, symmetric, self.rounding, *contents
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Affine) and self._identity == other._identity
+        if not isinstance(other, Affine):
+            return super().__eq__(other)
+        return self._identity == other._identity
 
     def __hash__(self) -> int:
         return hash(self._identity)

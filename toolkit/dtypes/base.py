@@ -38,7 +38,7 @@ class DType:
             from .names import dtype
 
             with suppress(ToolkitError):
-                other = dtype(other)
+                return self == dtype(other)
         return self is other
 
     __hash__ = object.__hash__

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from .dtypes import Affine, Block, DType, dtypes
+from .dtypes.scalar import SCALARS
 from .errors import BadValue
 from .sizes import ceil_div
 
@@ -88,6 +89,15 @@ class Layout:
         first = (self.offset + sum(min(reach, 0) for reach in reaches)) // size
         last = self.offset + sum(max(reach, 0) for reach in reaches)
         return first * nbytes, ceil_div((last + 1) * nbytes, size), self.offset - first * size
+
+    @functools.cached_property
+    def in_bytes(self) -> Layout:
+        """The bytes of blocks that run along the last axis."""
+        size, nbytes = self.dtype.block_size, self.dtype.block_bytes
+        *outer, last = self.axes
+        axes = [Axis(axis.size, axis.stride // size * nbytes) for axis in outer]
+        axes.append(Axis(last.size * nbytes // size, 1))
+        return layout(SCALARS["uint8"], tuple(axes), self.offset // size * nbytes, self.device)
 
     def with_axes(self, axes: Iterable[Axis]) -> Layout:
         return layout(self.dtype, tuple(axes), self.offset, self.device)

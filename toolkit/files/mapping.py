@@ -13,11 +13,11 @@ from typing import IO, Any, NamedTuple, NoReturn
 import numpy as np
 
 from ..dtypes import Block, DType, Scalar
-from ..errors import BadFile, BadKey, BadValue
+from ..errors import BadFile, BadKey
 from ..kernel import I64, U8
 from ..layout import MAX_AXES, MAX_SIZE, Layout, Shape, contiguous
 from ..ops.cast import asarray
-from ..ops.storage import frombuffer, scale_buffers, stored, to
+from ..ops.storage import check_nbytes, frombuffer, stored, to, with_storage
 from ..sizes import slices
 from ..tensor import Tensor
 from .disk import PIECE, Source
@@ -118,10 +118,8 @@ def adopt(raw: np.ndarray, dtype: DType, shape: Shape) -> Tensor:
     elif not raw.flags.writeable and raw.ctypes.data % math.gcd(dtype.block_bytes, 8):
         raw = raw.copy()
     place = _layout(dtype, shape) if dtype.form is dtype else contiguous(dtype, shape, "cpu")
-    if raw.size != place.nbytes:
-        raise BadValue(f"shape {shape} in {dtype} takes {place.nbytes:,} bytes; got {raw.size:,}")
-    buffers = (raw, *scale_buffers(dtype, "cpu"))
-    return Tensor(dtype, place, buffers, {} if raw.flags.writeable else None)
+    check_nbytes(raw, dtype, place)
+    return with_storage(dtype, place, raw, raw.flags.writeable)
 
 
 def _read(source: Source, start: int, nbytes: int, dtype: DType, shape: Shape) -> Tensor:

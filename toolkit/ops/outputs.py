@@ -80,22 +80,17 @@ def disturbs(out: Tensor, operands: Sequence[Any]) -> bool:
     return False
 
 
-def _block_bytes(place: Layout) -> Layout:
-    dtype, (*outer, last) = place.dtype, place.axes
-    if last.stride != 1:
-        raise BadValue(f"the blocks of `out` ({dtype}) must run along its last axis; transpose it")
-    strides = [axis.stride // dtype.block_size * dtype.block_bytes for axis in outer]
-    shape = (*place.shape[:-1], dtype.row_size(last.size))
-    return strided(_BYTE, shape, (*strides, 1), dtype.row_size(place.offset), place.device)
-
-
 def copy_codes(source: Tensor, out: Tensor) -> None:
     """Store a new, contiguous tensor in one of the same dtype and shape."""
     data, here, there = source.buffers[0], source.layout, out.layout
     if out.size == 0:
         return
     if isinstance(out.dtype, Block):
-        here, there = _block_bytes(here), _block_bytes(there)
+        if there.axes[-1].stride != 1:
+            raise BadValue(
+                f"the blocks of `out` ({out.dtype}) must run along its last axis; transpose it"
+            )
+        here, there = here.in_bytes, there.in_bytes
     elif out.dtype.block_size > 1:
         data, there = _merged(source, out)
         here = contiguous(_BYTE, there.shape, out.device)

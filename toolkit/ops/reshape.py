@@ -16,6 +16,7 @@ from ..layout import contiguous
 from ..sizes import ceil_div
 from ..tensor import Tensor
 from .storage import borrow, codes, from_array
+from .views import swap_last
 
 _MOST_PADDING = 1 << 30  # elements
 
@@ -94,5 +95,4 @@ def reshape_rhs(
     """`[..., K, N]` in blocks of `k0` x `n0`, `h0` columns of them a row; else as `reshape_lhs`."""
     sizes, b = (_size("n0", n0), _size("k0", k0), _size("h0", h0)), _matrices(b)
     flags = _flag("interleave", interleave), _flag("transpose", transpose)
-    *batch, depth, columns = range(b.ndim)
-    return _reshaped(b.transpose((*batch, columns, depth)), Blocking(*sizes, *flags))
+    return _reshaped(swap_last(b), Blocking(*sizes, *flags))

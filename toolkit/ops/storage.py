@@ -48,10 +48,21 @@ def scale_buffers(dtype: DType, device: str) -> tuple[Any, ...]:
     return dtype.memo[device]
 
 
+def with_storage(dtype: DType, place: Layout, data: Any, owned: bool = True) -> Tensor:
+    """A tensor over a device's buffer. Unless that is `owned`, others may change it."""
+    return Tensor(dtype, place, (data, *scale_buffers(dtype, place.device)), {} if owned else None)
+
+
+def check_nbytes(raw: np.ndarray, dtype: DType, place: Layout) -> None:
+    if raw.size != place.nbytes:
+        takes = f"shape {place.shape} in {dtype} takes {place.nbytes:,} bytes"
+        raise BadValue(f"{takes}; got {raw.size:,}")
+
+
 def empty(dtype: DType, place: Layout) -> Tensor:
     """Uninitialised storage for a contiguous layout."""
     data = backends.module(place.device, "memory").allocate(place.device, place.nbytes)
-    return Tensor(dtype, place, (data, *scale_buffers(dtype, place.device)), {})
+    return with_storage(dtype, place, data)
 
 
 def _converted(place: Layout, data: np.ndarray, scalar: DType) -> np.ndarray:
@@ -75,7 +86,7 @@ def from_array(dtype: DType, place: Layout, array: np.ndarray) -> Tensor:
         array = _converted(source.layout, source.buffers[0], source.dtype)
     if not (by_kernel and device == "cpu"):
         array = backends.module(device, "memory").upload(device, array)
-    return Tensor(dtype, place, (array, *scale_buffers(dtype, device)), {})
+    return with_storage(dtype, place, array)
 
 
 _copy_as = needs_room(np.ndarray.astype)
@@ -143,11 +154,10 @@ def to(tensor: Tensor, device: str) -> Tensor:
     if device in HOST and old.device in HOST:
         moved = layout(old.dtype, old.axes, old.offset, device)
         return Tensor(tensor.dtype, moved, tensor.buffers, tensor.packed)
-    start, stop, offset = old.reach
-    raw = backends.module(old.device, "memory").download(old.device, tensor.buffers[0], start, stop)
-    moved = layout(old.dtype, old.axes, offset, device)
+    place, raw = on_host(tensor)
+    moved = layout(old.dtype, old.axes, place.offset, device)
     if device in HOST:
-        return Tensor(tensor.dtype, moved, (raw, *scale_buffers(tensor.dtype, device)), {})
+        return with_storage(tensor.dtype, moved, raw)
     return from_array(tensor.dtype, moved, raw)
 
 
@@ -190,14 +200,9 @@ def check_blocks(tensor: Tensor) -> None:
 
 def block_rows(tensor: Tensor) -> np.ndarray:
     """A block tensor's bytes in place, with the last axis counting bytes."""
-    place, raw = on_host(tensor)
-    dtype, (*outer, last) = place.dtype, place.axes
-    shape = (*place.shape[:-1], last.size * dtype.block_bytes // dtype.block_size)
-    if place.size == 0:
-        return np.empty(shape, U8)
     check_blocks(tensor)
-    strides = [axis.stride // dtype.block_size * dtype.block_bytes for axis in outer]
-    return np.ndarray(shape, U8, raw, dtype.row_size(place.offset), (*strides, 1))
+    place, raw = on_host(tensor)
+    return host.view(place.in_bytes, raw, U8)
 
 
 def stored(tensor: Tensor) -> np.ndarray:
@@ -228,13 +233,12 @@ def frombuffer(
     if any(size < 0 for size in shape):
         raise BadValue(f"a shape has no negative sizes; got {shape}")
     place, raw = contiguous(dtype, shape, device), _as_bytes(data, dtype, shape)
-    if raw.size != place.nbytes:
-        raise BadValue(f"shape {shape} in {dtype} takes {place.nbytes:,} bytes; got {raw.size:,}")
+    check_nbytes(raw, dtype, place)
     if copy:
         return from_array(dtype, place, raw)
     if device not in HOST or not np.may_share_memory(raw, _as_array(data)) and raw.size:
         raise BadValue(f"this data cannot be read in place as {dtype} on {device!r}; use copy=True")
-    return Tensor(dtype, place, (raw, *scale_buffers(dtype, device)), None)
+    return with_storage(dtype, place, raw, owned=False)
 
 
 def adopted(array: np.ndarray, dtype: DType, shape: Shape, device: str) -> Tensor:
@@ -242,7 +246,7 @@ def adopted(array: np.ndarray, dtype: DType, shape: Shape, device: str) -> Tenso
     place, raw = contiguous(dtype, shape, device), _as_bytes(array, dtype, shape)
     if device not in HOST:
         return from_array(dtype, place, raw)
-    return Tensor(dtype, place, (raw, *scale_buffers(dtype, device)), {})
+    return with_storage(dtype, place, raw)
 
 
 def _as_array(data: Any) -> np.ndarray:

@@ -61,6 +61,12 @@ def transposed(tensor: Tensor) -> Tensor:
     return Tensor(dtype, tensor.layout.T, tensor.buffers, tensor.packed)
 
 
+def swap_last(tensor: Tensor) -> Tensor:
+    """A view with the last two axes swapped."""
+    *batch, rows, columns = range(tensor.ndim)
+    return transpose(tensor, (*batch, columns, rows))
+
+
 def reshape(tensor: Tensor, *shape: Any) -> Tensor:
     """The same values in another shape: a view if they lie in order. One size may be -1."""
     new = as_shape(shape[0] if len(shape) == 1 else shape)

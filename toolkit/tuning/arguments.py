@@ -14,6 +14,7 @@ from ..ops.cast import asarray
 from ..ops.product_types import is_float
 from ..ops.quantize import quantize
 from ..ops.storage import as_shape, borrow
+from ..ops.views import swap_last
 from ..tensor import Tensor
 from .operands import is_data
 from .space import Point
@@ -27,15 +28,11 @@ def _is_turned(tensor: Tensor) -> bool:
     return len(axes) > 1 and abs(axes[-2].stride) == 1 != abs(axes[-1].stride)
 
 
-def _turn(tensor: Tensor) -> Tensor:
-    return tensor.transpose([*range(tensor.ndim - 2), tensor.ndim - 1, tensor.ndim - 2])
-
-
 def stored_as(value: Any, dtype: Any, **options: Any) -> Tensor:
     """`value` in another format, in the same memory order, with a scale fitted if it needs one."""
     tensor, dtype = borrow(value), as_dtype(dtype)
     if _is_turned(tensor):
-        return _turn(stored_as(_turn(tensor), dtype, **options))
+        return swap_last(stored_as(swap_last(tensor), dtype, **options))
     fractions = not isinstance(tensor.dtype, Scalar) or is_float(tensor.dtype)
     if isinstance(dtype, Scalar) and not (dtype.is_integer and fractions):
         return tensor.astype(dtype)
@@ -44,7 +41,7 @@ def stored_as(value: Any, dtype: Any, **options: Any) -> Tensor:
 
 def random_tensor(shape: tuple[int, ...], dtype: Any, seed: int, turned: bool = False) -> Tensor:
     if turned and len(shape) > 1:
-        return _turn(random_tensor((*shape[:-2], shape[-1], shape[-2]), dtype, seed))
+        return swap_last(random_tensor((*shape[:-2], shape[-1], shape[-2]), dtype, seed))
     if min(shape, default=0) < 0 or np.prod(shape, dtype=float) > MOST_VALUES:
         raise BadValue(f"cannot make an operand of shape {shape}: the limit is 2**31 values")
     rng, dtype = np.random.default_rng([seed, *shape]), as_dtype(dtype)
@@ -59,7 +56,7 @@ def random_tensor(shape: tuple[int, ...], dtype: Any, seed: int, turned: bool = 
 def _like(value: Any, shape: tuple[int, ...], seed: int) -> Any:
     tensor = borrow(value)
     turned = _is_turned(tensor) and len(shape) > 1
-    made = random_tensor(shape, (_turn(tensor) if turned else tensor).dtype, seed, turned)
+    made = random_tensor(shape, (swap_last(tensor) if turned else tensor).dtype, seed, turned)
     return made if isinstance(value, Tensor) else np.array(made, order="K")
 
 

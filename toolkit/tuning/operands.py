@@ -14,7 +14,7 @@ from ..dtypes import Affine, Scalar
 from ..errors import ToolkitError
 from ..kernel import U8
 from ..layout import contiguous, layout
-from ..ops.storage import borrow, on_host, scale_buffers, stored
+from ..ops.storage import borrow, on_host, stored, with_storage
 from ..sizes import ceil_div
 from ..tensor import Tensor
 
@@ -71,8 +71,7 @@ class Operand:
             strides = [axis.stride * size for axis in self.axes]
             return np.ndarray(self.shape, dtype.numpy, data, self.offset * size, strides)
         place = layout(dtype.form, self.axes, self.offset, device)
-        buffers = (data, *scale_buffers(dtype, device))
-        return Tensor(dtype, place, buffers, {} if self.keeps_packed else None)
+        return with_storage(dtype, place, data, self.keeps_packed)
 
     def host(self, device: str = "cpu") -> Any:
         """A copy that its reader may change."""

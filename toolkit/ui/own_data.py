@@ -12,6 +12,7 @@ import numpy as np
 from ..dtypes import Affine
 from ..errors import BadValue
 from ..files.tensors import load
+from ..ops.views import swap_last
 from ..tensor import Tensor
 from ..tuning.arguments import reshaped, stored_as
 from ..tuning.operands import is_data
@@ -50,7 +51,7 @@ def substituted(name: str, args: Sequence[Any], tensor: Tensor) -> tuple[list[An
         raise BadValue(f"the weight needs {w.ndim} axes, and this tensor has shape {tensor.shape}")
     weight, channels = _like(w, tensor), tensor.shape[_CHANNELS_AT[name]]
     if name == "matmul" and w.ndim > 1:  # files hold [out, in]
-        weight = weight.transpose((*range(w.ndim - 2), w.ndim - 1, w.ndim - 2))
+        weight = swap_last(weight) if isinstance(weight, Tensor) else weight.mT
     if x.shape[-1] == channels:
         return [x, weight, *args[2:]], ""
     x = _random(x, (*x.shape[:-1], channels), 0)

@@ -20,7 +20,7 @@ from tuning_kernels import doubled, doubling, doubling_arguments, faults
 import toolkit as tk
 from toolkit.kernel import isa
 from toolkit.tuning import host
-from toolkit.tuning.cases import Trial
+from toolkit.tuning.payload import Trial
 from toolkit.tuning.workers import Worker
 
 

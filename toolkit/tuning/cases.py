@@ -7,12 +7,9 @@ import functools
 import hashlib
 import inspect
 import math
-import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from .. import plans
@@ -28,6 +25,7 @@ from .arguments import converted, reshaped
 from .checks import Expected, rms
 from .host import await_rest, host_lock
 from .operands import Operand, is_data
+from .payload import Case, Trial, digest, pickled
 from .space import Point
 from .subject import Subject, called, names
 from .timing import main_plan
@@ -36,63 +34,14 @@ _PREPARING = {"shape", "format", "input_dtype", "device"}  # these change the op
 REFUSALS = BadValue, BadType, DeviceError, MemoryError  # of one case, which leave the others be
 
 
-def pickled(value: Any) -> bytes:
-    try:
-        return cloudpickle.dumps(value)
-    except (pickle.PicklingError, TypeError, ValueError) as error:
-        raise BadType(
-            f"the call cannot be sent to a worker ({error}); isolate=False runs it here"
-        ) from error
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-class Trial(NamedTuple):
-    """What differs between the calls on one case."""
-
-    keywords: dict[str, Any]
-    threads: int | None
-    isa: str | None
-
-
-@dataclass
-class Case:
-    """All that a worker needs. Arguments are keyed by position or by name."""
-
-    function: Any
-    arguments: dict[int | str, Any]
-    outputs: tuple[int | str, ...]
-    updates: tuple[int | str, ...]
-    expected: list[Expected] | None
-    unconverted: list[Expected] | None  # the result before `format` or `input_dtype` lost bits
-    tolerance: float | None
-    depth: int | None  # the length of the sums, where the toolkit knows it
-    device: str
-    flops: float | None
-    label: str
-    key: str = ""
-
-    @property
-    def views(self) -> list[Any]:
-        """The positional arguments, read-only and on the host."""
-        given = (value for name, value in self.arguments.items() if isinstance(name, int))
-        return [x.over(x.raw, "cpu") if isinstance(x, Operand) else x for x in given]
-
-    @functools.cached_property
-    def pickled(self) -> bytes:
-        return pickled(self)
-
-
-def _text(value: Any) -> str:
+def _fingerprint(value: Any) -> str:
     """A value, in a form that changes when it does."""
     if isinstance(value, Operand):
         return value.digest()
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)
     if isinstance(value, Mapping):
-        return repr(sorted((str(name), _text(each)) for name, each in value.items()))
+        return repr(sorted((str(name), _fingerprint(each)) for name, each in value.items()))
     try:
         return hashlib.sha256(pickled(value)).hexdigest()
     except BadType:
@@ -170,7 +119,7 @@ class Cases:
         return shaping, Trial(keywords, threads, runtime.isa().name if self.local else None)
 
     def case(self, shaping: Point) -> Case:
-        key = _text(shaping)
+        key = _fingerprint(shaping)
         if key not in self._recent:
             for old in list(self._recent)[:-1]:
                 del self._recent[old]
@@ -194,7 +143,9 @@ class Cases:
             with contextlib.suppress(BadConfig):  # the trial will say so
                 sizes = kernel.sizes(args, trial.keywords.get("config") or {})
         plain = "config" not in trial.keywords and self._tuned
-        return digest(case.key, _text(trial.keywords), trial.threads, trial.isa, sizes, plain)
+        return digest(
+            case.key, _fingerprint(trial.keywords), trial.threads, trial.isa, sizes, plain
+        )
 
     def _arguments(self, own: Point, shaping: Point) -> list[Any]:
         subject = self.subject
@@ -293,7 +244,7 @@ class Cases:
         )  # fmt: skip
         results = [*(case.expected or ()), *(unconverted or ())]
         case.key = digest(
-            self._identity, [plan.problem.signature for plan in launched], _text(arguments),
+            self._identity, [plan.problem.signature for plan in launched], _fingerprint(arguments),
             [Operand(each.values).digest() for each in results],
             outputs, self.updates, self.tolerance, case.device, flops,
         )  # fmt: skip
@@ -305,7 +256,7 @@ class Cases:
         for name, value in fixed.items():  # rows of one label are raced on the same operands
             is_whole = name not in shaping or repr(value) in (brief := _brief(value), repr(brief))
             parts.append(
-                f"{name}={_brief(value)}" + f"#{digest(_text(value))[:6]}" * (not is_whole)
+                f"{name}={_brief(value)}" + f"#{digest(_fingerprint(value))[:6]}" * (not is_whole)
             )
         version = f"#{digest(kernel.identity())[:6]}" if kernel else ""
         return f"{self.subject.name}{version}({', '.join(parts)})"
@@ -324,4 +275,4 @@ class Cases:
             code = inspect.getsource(inspect.getmodule(subject.function) or subject.function)
         except (OSError, TypeError):
             code = ""
-        return _text(subject.function) + code
+        return _fingerprint(subject.function) + code

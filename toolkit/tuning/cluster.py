@@ -10,7 +10,7 @@ from concurrent.futures import BrokenExecutor, CancelledError
 from typing import Any, NamedTuple
 
 from ..errors import BadType, DeviceError
-from .cases import Case, Trial
+from .payload import Case, Trial
 from .trials import Failed, Row
 from .workers import Lane, Worker
 

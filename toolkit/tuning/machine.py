@@ -7,6 +7,7 @@ import hashlib
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 
@@ -35,22 +36,26 @@ def _code() -> str:
     return hashed.hexdigest()[:16]
 
 
+def opencl(device: str) -> Any:
+    return backends.module(device, "runtime").device(device)
+
+
 def hardware(device: str) -> str:
     """Times are ranked together only where this is the same."""
     if (device := backends.resolve(device)) in HOST:
         return f"{_processor()}, {runtime.isa().name}"
-    info = backends.module(device, "runtime").device(device).info
+    info = opencl(device).info
     return f"{info.name.strip()} x{info.max_compute_units}, driver {driver(device)}"
 
 
 def is_processor(device: str) -> bool:
     """Whether the device's kernels run on this process's own threads."""
     device = backends.resolve(device)
-    return device in HOST or backends.module(device, "runtime").device(device).is_cpu
+    return device in HOST or opencl(device).is_cpu
 
 
 def driver(device: str) -> str:
-    info = backends.module(device, "runtime").device(device).info
+    info = opencl(device).info
     return f"{info.driver_version} ({info.platform.name})"
 
 

@@ -21,8 +21,8 @@ from ..backends import HOST
 from ..backends.opencl import memory, runtime
 from ..errors import BadConfig, BadType, BadValue, BuildError
 from ..tensor import Tensor
-from .cases import digest
 from .kernel_arguments import argument, form, is_dense
+from .payload import digest
 from .space import Unset, Values, as_restrictions, plain
 from .subject import CHECKED_GRID, LOCAL_SIZES, UserKernel
 

@@ -17,6 +17,7 @@ from ..layout import contiguous, layout
 from ..ops.storage import borrow, on_host, stored, with_storage
 from ..sizes import ceil_div
 from ..tensor import Tensor
+from . import machine
 
 _GUARD = 1 << 14  # bytes on each side
 # A read past an input gives NaN in every float type, and spreads to the result. An output's guard
@@ -116,7 +117,7 @@ class Guarded:
         elif raw.size:
             import pyopencl as cl
 
-            queue = backends.module(self.device, "runtime").device(self.device).queue
+            queue = machine.opencl(self.device).queue
             cl.enqueue_copy(queue, self._whole, raw, dst_offset=start)
 
     def restore(self, guards: bool = False) -> None:

@@ -17,11 +17,12 @@ from ..backends.cpu import runtime
 from ..errors import BadValue, OutOfMemory
 from ..options import as_count, as_seconds
 from . import cluster, machine, tuned
-from .cases import REFUSALS, Case, Cases, Trial, digest
+from .cases import REFUSALS, Cases
+from .payload import Case, Trial, digest
 from .space import Point, Unset, Values, as_restrictions
 from .store import Store
 from .timing import spread
-from .trials import Row, failure, settings
+from .trials import Row, applied, failure
 from .workers import Lane, Worker
 
 DEFAULT_TIMEOUT = 30
@@ -132,7 +133,7 @@ class Runner:
         """The environments whose stored results count as our own."""
         key, plain = (case.device, trial.threads), trial._replace(keywords={})
         if key not in self._environments and self.cases.local:
-            with settings(plain):
+            with applied(plain):
                 self._environments[key] = {machine.environment(case.device)}
         elif key not in self._environments:
             asked = [self._submit(x.environment, case.device, plain) for x in self._pool]

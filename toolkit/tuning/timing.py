@@ -1,4 +1,4 @@
-"""Times a call, and tells what it launches."""
+"""Times a call."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .. import backends, plans
 from ..backends import HOST
-from ..errors import BadValue, OutOfMemory
+from ..errors import OutOfMemory
 from ..options import as_seconds
 from .display import Shown, duration, settings
 from .host import await_rest
@@ -57,6 +57,12 @@ class Timer:
         self._devices = {plan.problem.device for plan in self.launched} - set(HOST)
         self._wait()
         self.first = time.perf_counter() - start
+
+    @classmethod
+    def of(cls, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Timer:
+        subject = Subject(function, args, keywords)
+        call = functools.partial(subject.function, *subject.args, **subject.keywords)
+        return cls(call, subject.is_known)
 
     def _wait(self) -> None:
         for device in self._devices:
@@ -184,67 +190,10 @@ class Timing(Shown):
         return facts | ({"config": settings(self.config)} if self.config else {})
 
 
-def _started(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Timer:
-    subject = Subject(function, args, keywords)
-    call = functools.partial(subject.function, *subject.args, **subject.keywords)
-    return Timer(call, subject.is_known)
-
-
 def bench(function: Any, /, *args: Any, seconds: float = 0.2, **keywords: Any) -> Timing:
     """Time `function(*args, **keywords)` for about `seconds`, once it is compiled and warm."""
     seconds = as_seconds("seconds", seconds)
     await_rest()
-    timer = _started(function, args, keywords)
+    timer = Timer.of(function, args, keywords)
     timer.result = None  # so that the next call can have its memory
     return Timing.of(timer, timer.samples(seconds))
-
-
-def _launched(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> list[plans.Plan]:
-    launched = _started(function, args, keywords).launched
-    if not launched:
-        raise BadValue("this call launches no toolkit kernel: its result is empty, or a plain view")
-    return launched
-
-
-class Text(str):
-    """Source code, which a notebook shows with its line breaks."""
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
-
-
-def source(function: Any, /, *args: Any, **keywords: Any) -> str:
-    """The assembly or OpenCL C of the kernels that the call launches. The call runs once."""
-    launched = _launched(function, args, keywords)
-    return Text("\n".join(dict.fromkeys(plan.source() for plan in launched)))
-
-
-@dataclass(frozen=True, repr=False)
-class Parameters(Shown):
-    """Every parameter's value in a call, and the values worth trying beside those."""
-
-    problem: plans.Problem
-    config: plans.Config
-    space: dict[str, list[Any]]
-
-    def _facts(self) -> dict[str, str]:
-        tried = {name: f"  of {', '.join(map(str, each))}" for name, each in self.space.items()}
-        facts = {name: f"{value}{tried.get(name, '')}" for name, value in self.config.items()}
-        return facts or {"parameters": "none"}
-
-
-def describe(launched: Sequence[plans.Plan]) -> Parameters | None:
-    if (plan := main_plan(launched)) is None:
-        return None
-    space = {name: list(values) for name, values in plan.space.items()}
-    for name, values in space.items():
-        if name in plan.config and plan.config[name] not in values:
-            space[name] = sorted([*values, plan.config[name]])
-    return Parameters(plan.problem, dict(plan.config), space)
-
-
-def parameters(function: Any, /, *args: Any, **keywords: Any) -> Parameters:
-    """The config that the call uses, and its search space. The call runs once."""
-    described = describe(_launched(function, args, keywords))
-    assert described
-    return described

@@ -17,11 +17,12 @@ from ..backends.cpu import runtime
 from ..errors import BadConfig, BadType, BadValue, BuildError, DeviceError
 from ..ops.storage import borrow
 from . import machine
-from .cases import Case, Trial
 from .checks import default_tolerance, judge
+from .launches import describe
 from .operands import Guarded, Operand
+from .payload import Case, Trial
 from .subject import Subject
-from .timing import Timer, Timing, describe
+from .timing import Timer, Timing
 
 Row: TypeAlias = dict[str, Any]
 STATUSES = (
@@ -57,7 +58,8 @@ def failure(error: BaseException, is_known: bool) -> Failed:
 
 
 @contextlib.contextmanager
-def settings(trial: Trial) -> Iterator[None]:
+def applied(trial: Trial) -> Iterator[None]:
+    """The trial's threads and instruction set, for a while."""
     threads, isa = runtime.threads(), runtime.isa()
     changes = [
         (runtime.set_threads, trial.threads, threads, trial.threads not in (None, threads)),
@@ -88,7 +90,7 @@ class Station:
             raise failure(error, refusable) from None
 
     def environment(self, device: str, trial: Trial) -> tuple[str, str]:
-        with settings(trial):
+        with applied(trial):
             return machine.hardware(device), machine.environment(device)
 
     def load(self, case: Case | bytes) -> bool:
@@ -132,7 +134,7 @@ class Station:
             if each.written:
                 each.restore()
         try:
-            with settings(trial):
+            with applied(trial):
                 self._timer = timer = self._start(trial, self.keywords)
             results, unwritten = self._results(timer)
         except BaseException:
@@ -196,7 +198,7 @@ class Station:
 
     def time(self, seconds: float, cutoff: float) -> Row:
         """Time the call that was just checked."""
-        with settings(self._trial):
+        with applied(self._trial):
             samples = self._timer.samples(seconds, _SETTLED, cutoff)
         found = Timing.of(self._timer, samples)
         if len(samples) > 2 and not self.subject.is_operation:  # a race may show only now and then
@@ -216,7 +218,7 @@ class Station:
         """Each trial's time in every round. They take turns, so that drift touches all alike."""
         timers = []
         for trial in trials:
-            with settings(trial):
+            with applied(trial):
                 timers.append(self._start(trial, self.keywords))
         times: list[list[float]] = [[] for _ in trials]
         start, turn = time.perf_counter(), seconds / _MOST_ROUNDS / len(trials)
@@ -224,7 +226,7 @@ class Station:
             if round >= _FEWEST_ROUNDS and time.perf_counter() - start > seconds:
                 break
             for i in np.random.default_rng(round).permutation(len(trials)):
-                with settings(trials[i]):
+                with applied(trials[i]):
                     taken, end = [timers[i].sample()], time.perf_counter() + turn
                     # A short call is repeated, since the first pays for the other trials' traces.
                     while taken[0].wall < 0.02 and (len(taken) < 2 or time.perf_counter() < end):

@@ -19,7 +19,7 @@ from typing import Any
 
 from ..errors import DeviceError
 from . import host
-from .cases import Case, Trial, pickled
+from .payload import Case, Trial, pickled
 from .trials import Failed, Row, Station
 
 _PATIENCE = 120  # seconds for what the timeout does not cover: starting, loading and building

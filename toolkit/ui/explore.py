@@ -13,12 +13,12 @@ import ipywidgets as widgets
 from matplotlib.axes import Axes
 
 from ..errors import BadType, BadValue
+from ..tuning.launches import parameters
 from ..tuning.operands import is_data
 from ..tuning.runs import Runs
 from ..tuning.space import Space
 from ..tuning.subject import Subject, names
 from ..tuning.sweep import sweep
-from ..tuning.timing import parameters
 from . import plots
 from .background import Job
 from .baselines import Baselines, then

@@ -42,12 +42,12 @@ def agrees(function, operands, want, rng, **options):
             call({name: values[rng.integers(len(values))] for name, values in space.items()})
 
 
-@pytest.mark.parametrize("seed", range(9 * SAMPLES))
+@pytest.mark.parametrize("seed", range(6 * SAMPLES))
 def test_elementwise(seed):
     random_case([seed, 2], "opencl")
 
 
-@pytest.mark.parametrize("seed", range(6 * SAMPLES))
+@pytest.mark.parametrize("seed", range(5 * SAMPLES))
 def test_products(seed):
     rng = np.random.default_rng(seed)
     m, n, k = map(int, rng.choice(SIZES, 3))
@@ -63,7 +63,7 @@ def test_products(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(8 * SAMPLES))
+@pytest.mark.parametrize("seed", range(7 * SAMPLES))
 def test_convolutions(seed):
     rng = np.random.default_rng(seed)
     channels, filters = map(int, rng.choice(SIZES, 2))

@@ -14,9 +14,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import toolkit as tk
+from toolkit.tuning import pareto
 from toolkit.tuning.runs import Runs
 from toolkit.ui.plots.formats import bit_owners
-from toolkit.ui.plots.speed import front
 
 matplotlib.use("Agg")
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
@@ -94,7 +94,9 @@ def test_the_front_is_the_points_that_nothing_beats():
             for cost, gain in points.tolist()
             if not any(c <= cost and g >= gain and (c, g) != (cost, gain) for c, g in points)
         }
-        assert list(map(tuple, points[front(*points.T)].tolist())) == sorted(unbeaten)
+        assert list(
+            map(tuple, points[pareto.unbeaten(points[:, 0], -points[:, 1])].tolist())
+        ) == sorted(unbeaten)
 
 
 def test_speed_against_error_shows_exact_results_and_the_baseline(ax):

@@ -143,6 +143,16 @@ def changed(path: Path) -> FileError:
     return FileError(f"{path} was changed after it was opened; load it again")
 
 
+def read_text(path: Path, most: int = 1 << 28) -> str:
+    source = Source(path)
+    if source.size > most:
+        raise BadFile(f"{path} has {source.size:,} bytes, and such a table may have {most:,}")
+    text = source.copy(0, source.size).tobytes().decode("utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise BadFile(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'")
+    return text
+
+
 def reserve(file: IO[bytes], size: int) -> None:
     """Claim a long file's room: a full disk then shows at once, and writing is a third faster."""
     if size > PIECE and hasattr(os, "posix_fallocate"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadFile
-from .disk import Source, as_path
+from .disk import as_path, read_text
 
 _TILE, _RHS = ("m0", "n0", "k0"), ("interleave_rhs", "transpose_rhs", "export_to_cl_image_rhs")
 ACL_FIELDS = {
@@ -25,16 +25,6 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_\s])\d{3}(\1\d{3})*")
 # A spreadsheet's errors begin like a comment, and must not hide their line.
 _COMMENT = r"(//|#(?!([A-Z/0]+[!?]|N/A|#+)\s*[,;\t]\s*[\d#]|[A-Z/0]+!|N/A))"
 _MOST_BYTES, _LONGEST_LINE = 1 << 20, 4096
-
-
-def read_text(path: Path, most: int = 1 << 28) -> str:
-    source = Source(path)
-    if source.size > most:
-        raise BadFile(f"{path} has {source.size:,} bytes, and such a table may have {most:,}")
-    text = source.copy(0, source.size).tobytes().decode("utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise BadFile(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'")
-    return text
 
 
 def _cells(line: str) -> list[str]:

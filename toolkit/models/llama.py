@@ -201,10 +201,10 @@ class Llama:
     def _attention(self, x: np.ndarray) -> layers.Attention:
         return layers.Attention(x.shape[-2], self.frequencies, self.heads, self.shared_heads)
 
-    def block(self, layer: int, x: np.ndarray, project: Project, attend: Any = None) -> np.ndarray:
+    def block(self, layer: int, x: np.ndarray, project: Project) -> np.ndarray:
         qkv, output, gate_up, down = sites(layer)
         first, second = _names(layer, "attn_norm", "ffn_norm")
-        attend = attend or self._attention(x)
+        attend = self._attention(x)
         [x] = project(output, attend(*project(qkv, self.norm(x, first), None)), x)
         [x] = project(down, layers.swiglu(*project(gate_up, self.norm(x, second), None)).numpy(), x)
         return x

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..tuning.pareto import records, unbeaten
 from .extra import require
 
 _LEVELS = 1 << 15  # of cost that the front tells apart
@@ -67,15 +68,9 @@ def front(groups: np.ndarray, damage: np.ndarray, cost: np.ndarray) -> np.ndarra
             total[steps[row] :][: len(least)] = least + damage[row]
         least = totals.min(0)
         picks.append(totals.argmin(0).astype(np.uint8))
-    level = _records(least)
+    level = records(least)
     chosen = np.empty((len(level), len(members)), np.int32)
     for group in reversed(range(len(members))):
         chosen[:, group] = members[group][picks[group][level]]
         level = level - steps[chosen[:, group]]
-    chosen = chosen[np.lexsort([damage[chosen].sum(1), cost[chosen].sum(1)])]
-    return chosen[_records(damage[chosen].sum(1))]
-
-
-def _records(values: np.ndarray) -> np.ndarray:
-    """Where a value is lower than all before it."""
-    return np.flatnonzero(values < np.minimum.accumulate(np.r_[np.inf, values[:-1]]))
+    return chosen[unbeaten(cost[chosen].sum(1), damage[chosen].sum(1))]

@@ -6,6 +6,13 @@ import math
 from html import escape
 from typing import Any
 
+# Without these classes, notebooks would typeset the text between two dollar signs.
+NO_MATH = ("tex2jax_ignore", "mathjax_ignore")
+
+
+def untypeset(markup: str) -> str:
+    return f'<div class="{" ".join(NO_MATH)}">{markup}</div>'
+
 
 def duration(seconds: float) -> str:
     for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
@@ -40,8 +47,7 @@ class Shown:
             for label, text in self._facts().items()
         )
         table = "" if frame is None else frame.to_html(border=0, **_TABLE)
-        # Without these classes, notebooks would typeset the text between two dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore"><table>{rows}</table>{table}</div>'
+        return untypeset(f"<table>{rows}</table>{table}")
 
 
 _TABLE = {"max_rows": 20, "na_rep": "", "float_format": "{:.4g}".format}

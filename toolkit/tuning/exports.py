@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadFile, BadValue
-from ..files.disk import Source, as_path, replacing
-from ..files.shapes import read_text
+from ..files.disk import Source, as_path, read_text, replacing
 from . import store, tuned
 from .runs import COLUMNS, SAVED, Runs
 from .trials import STATUSES, Row

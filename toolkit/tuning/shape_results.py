@@ -48,6 +48,9 @@ class Shapes(Shown):
         """What a row stands for on other shapes: a listed config leaves the rest to defaults."""
         return row["point"] if row["point"] in self._listed else row["config"]
 
+    def _is_candidate(self, row: Row) -> bool:
+        return not self._listed or row["point"] in self._listed
+
     def _timed(self, gemm: Gemm) -> list[Row]:
         rows = self.tunings[gemm].rows
         if len(groups(rows)) > 1:
@@ -100,7 +103,7 @@ class Shapes(Shown):
         slowdowns: dict[str, dict[Gemm, float]] = collections.defaultdict(dict)
         for gemm in self.tunings:
             timed = self._timed(gemm)
-            for row in (r for r in timed if r["point"] in self._listed or not self._listed):
+            for row in filter(self._is_candidate, timed):
                 name = json.dumps(self._choice(row), sort_keys=True)
                 slowdowns[name].setdefault(gemm, row["seconds"] / timed[0]["seconds"])
         records = [
@@ -127,7 +130,7 @@ class Shapes(Shown):
             )
             for row in self._timed(gemm):
                 strategy = row["config"].get("strategy")
-                if strategy in kept and (row["point"] in self._listed or not self._listed):
+                if strategy in kept and self._is_candidate(row):
                     selection.setdefault(key, _ACL_NAMES[strategy])
                     rows = kept[strategy].setdefault(key, [])
                     if not rows or 1e3 * (row["seconds"] - rows[0]["seconds"]) < tolerance_ms:

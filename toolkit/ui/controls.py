@@ -7,6 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from ..tuning.display import NO_MATH
 from ..tuning.operands import is_data
 from .plots.results import is_numeric
 from .plots.style import name_of
@@ -32,7 +33,7 @@ def among(value: Any, values: Sequence[Any]) -> bool:
 
 def caption(name: str) -> Any:
     layout = {"width": "125px", "flex": "none"}
-    return widgets.Label(name, layout=layout, _dom_classes=["tex2jax_ignore", "mathjax_ignore"])
+    return widgets.Label(name, layout=layout, _dom_classes=list(NO_MATH))
 
 
 def typed_path(box: Any) -> str:

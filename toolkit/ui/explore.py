@@ -263,7 +263,7 @@ class Explorer(Panel):
             else:
                 plots.sweep(runs, baseline=beside, ax=ax)
 
-        notes = [alert(escape(remark), "#999999") for remark in remarks] + failures(runs)
+        notes = [alert(escape(remark), is_grave=False) for remark in remarks] + failures(runs)
         notes += [note for name, each in beside.items() for note in failures(each, name)]
         self.message.value, self._table.value = "".join(notes), runs._repr_html_()
         self._draw(plot)

@@ -11,7 +11,8 @@ from ..tuning.runs import Runs
 _MOST_REASONS = 4
 
 
-def alert(markup: str, colour: str = "#D55E00") -> str:
+def alert(markup: str, is_grave: bool = True) -> str:
+    colour = "#D55E00" if is_grave else "#999999"
     style = f"border-left: 4px solid {colour}; padding: 2px 8px; margin: 3px 0; line-height: 1.4"
     return f'<div style="{style}; max-width: 730px">{markup}</div>'
 
@@ -28,7 +29,7 @@ def failures(runs: Runs, whose: str = "") -> list[str]:
         first = settings({name: rows[name].iloc[0] for name in varied or runs.parameters})
         words = f"<b>{escape(status)}</b> at {escape(whose or first)}: {escape(reason[:600])}"
         words += f" (and {len(rows) - 1:,} more like it)" * (len(rows) > 1)
-        notes.append(alert(words, "#999999" if status == "invalid" else "#D55E00"))
+        notes.append(alert(words, is_grave=status != "invalid"))
     rest = len(notes) - _MOST_REASONS
-    more = [alert(f"The table has {rest} more reasons.", "#999999")] * (rest > 0)
+    more = [alert(f"The table has {rest} more reasons.", is_grave=False)] * (rest > 0)
     return notes[:_MOST_REASONS] + more

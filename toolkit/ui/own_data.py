@@ -83,7 +83,7 @@ class FilePicker:
         self.tensor.value, self._is_listing = first, False
         self.tensor.layout.display = None if options else "none"
 
-    def read(self, axes: int | None) -> Tensor | None:
+    def read(self, axes: int) -> Tensor | None:
         """The chosen tensor. In a new file that is the first weight with so many axes."""
         path = typed_path(self.path)
         if path != self._listed:

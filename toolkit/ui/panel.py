@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..errors import ToolkitError
+from ..tuning.display import NO_MATH
 from ..tuning.host import host_lock
 from .background import Job, Latest
 from .notes import alert
@@ -23,8 +24,7 @@ _DPI = 130
 
 
 def html(*classes: str) -> Any:
-    """Without the first two, notebooks would typeset the text between two dollar signs."""
-    return widgets.HTML(_dom_classes=["tex2jax_ignore", "mathjax_ignore", *classes])
+    return widgets.HTML(_dom_classes=[*NO_MATH, *classes])
 
 
 def dispose(widget: Any) -> None:

@@ -15,6 +15,7 @@ from ..dtypes import Affine, Block, DType, Scalar
 from ..files.mapping import TensorFile
 from ..sizes import round_up
 from ..tensor import Tensor
+from ..tuning.display import untypeset
 
 _ROWS, _COLUMNS, _MOST_ENTRIES = 4, 8, 30
 _LEFT = ' style="text-align: left"'
@@ -90,5 +91,4 @@ def html(value: Any) -> str:
         title, body = _file(value)
     else:
         title, body = _tensor(value) if isinstance(value, Tensor) else _dtype(value)
-    # Without these classes, notebooks would typeset the text between two dollar signs.
-    return f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(title)}</b>{body}</div>'
+    return untypeset(f"<b>{escape(title)}</b>{body}")

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 
 from ...errors import BadValue
 from ...tuning.display import duration
+from ...tuning.pareto import unbeaten
 from ...tuning.runs import Runs
 from .grids import heatmap
 from .labels import name_points
@@ -123,14 +124,6 @@ def _parameter_axis(ax: Axes, values: list[Any], is_curve: bool) -> None:
         ax.xaxis.set_major_formatter(number)
 
 
-def front(costs: Any, gains: Any) -> np.ndarray:
-    """The positions of the points that no other beats, cheapest first."""
-    costs, gains = np.asarray(costs, float), np.asarray(gains, float)
-    order = np.lexsort((-gains, costs))
-    records = np.maximum.accumulate(gains[order])
-    return order[np.diff(records, prepend=-np.inf) > 0]
-
-
 def pareto(
     runs: Any, x: str = "error", y: str | None = None, *, label: Any = None, by: Any = None,
     baseline: Any = None, ax: Axes | None = None,
@@ -167,7 +160,7 @@ def pareto(
             ax.update_datalim([(costs[0], level)])
             costs.append(cost)
             name_points(ax, [(cost, level)], [""], ["black"])
-    best = drawn.iloc[front(drawn[x], drawn[y] if is_rate(y) else -drawn[y])]
+    best = drawn.iloc[unbeaten(drawn[x], -drawn[y] if is_rate(y) else drawn[y])]
     line = "Pareto front" if len(best) > 1 else None
     ax.step(best[x], best[y], where="post", color="#AAAAAA", lw=1.2, zorder=1, label=line)
     ordered = drawn.loc[[*best.index, *drawn.index.difference(best.index)]]

@@ -20,6 +20,7 @@ from ...tuning.operands import is_data
 # Okabe and Ito's palette, which stays distinct under every common colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#7A6F00")
 GREY, SIZE = "#666666", (7.5, 4.2)
+_LONGEST_LABEL = 48
 _MARKERS = "osD^vPX<>"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
@@ -51,11 +52,12 @@ def name_of(value: Any) -> str:
     return getattr(value, "__name__", None) or str(value)
 
 
-def text(value: Any, most: int = 48) -> str:
+def text(value: Any) -> str:
     """A value as a label. Matplotlib would typeset `$...$`, and keep `_name` out of legends."""
     words = f"{value:g}" if isinstance(value, float) else name_of(value)
     words = "default" if value is None else words
-    words = words if len(words) <= most else f"{words[: most // 2]}…{words[1 - most // 2 :]}"
+    if len(words) > _LONGEST_LABEL:
+        words = f"{words[: _LONGEST_LABEL // 2]}…{words[1 - _LONGEST_LABEL // 2 :]}"
     return "\u200b" * words.startswith("_") + words.replace("$", r"\$")
 
 
@@ -86,16 +88,18 @@ def logarithmic(axis: Axis, values: Any) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def categories(axis: Axis, values: Sequence[Any], at: Any = None, room: float = 70) -> None:
+def categories(axis: Axis, values: Sequence[Any], room: float = 70) -> None:
     """A tick for each value, slanted or thinned if they would collide in `room` characters."""
-    labels, at = [text(each) for each in values], range(len(values)) if at is None else at
+    labels = [text(each) for each in values]
     step = ceil_div(len(labels), 40) or 1
     widest = max((len(a + b) / 2 for a, b in itertools.pairwise(labels)), default=0)
     crowded = isinstance(axis, XAxis) and (widest + 1) * len(labels) > room
     if crowded and widest <= 3:  # counts, of which some can go
         step, crowded = math.ceil((widest + 1) * len(labels) / room), False
     slant: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
-    axis.set_ticks(list(at)[::step], labels[::step], fontsize=9, **slant if crowded else {})
+    axis.set_ticks(
+        range(0, len(labels), step), labels[::step], fontsize=9, **slant if crowded else {}
+    )
 
 
 def legend(ax: Axes, title: str | None = None) -> None:

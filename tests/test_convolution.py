@@ -112,6 +112,20 @@ def test_one_channel_of_codes_narrower_than_a_byte(dtype, device):
     assert error(tk.depthwise_conv2d(x, w.reshape(2, 4, 1)), want) < 3e-6
 
 
+def test_depthwise_windows_that_mostly_miss_the_image(device):
+    x, w = (
+        tk.asarray(np.arange(18.0, dtype="f4").reshape(s), device=device)
+        for s in ((1, 3, 3, 2), (3, 3, 2))
+    )
+    whole = (wide(x) * wide(w)).sum((1, 2), keepdims=True)
+    np.testing.assert_array_equal(tk.depthwise_conv2d(x, w, stride=10**9), whole)
+    middle = tk.depthwise_conv2d(x, w, dilation=10**5, padding=10**5)
+    np.testing.assert_array_equal(middle, wide(x) * wide(w)[1, 1])
+    np.testing.assert_array_equal(
+        tk.depthwise_conv2d(x, w, stride=2**56, padding=2**56)[:, 1:2, 1:2], whole
+    )
+
+
 @pytest.mark.parametrize("taps", [2, 5, 9])
 def test_depthwise_integers_at_every_edge(taps):
     rng = np.random.default_rng(taps)

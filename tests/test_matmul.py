@@ -132,6 +132,44 @@ def test_a_slice_that_ends_within_a_byte(dtype, device):
     np.testing.assert_array_equal(x @ x.T, codes[:, :5] @ codes[:, :5].T)
 
 
+def test_an_activation_of_integer_sums_does_not_wrap(device):
+    a = tk.asarray(np.full((1, 8), 100, "i1"), device=device)
+    assert tk.matmul(a, a.T, dtype="int64", activation=tk.square).item() == 80000**2
+
+
+@pytest.mark.parametrize("requantize", ["single", "double"])
+def test_requantizing_a_bias_of_any_size(requantize, device):
+    bias = np.array([2**40, -(2**40), 3 * 2**38, -7 * 2**55, 2**61, -5, 2**39 - 8])
+    a, b = (tk.asarray(np.ones(shape, "i1"), device=device) for shape in ((1, 8), (8, 7)))
+    for shift in (0, 34, 40, 56, 70):
+        steps = tk.affine("int8", scale=2.0**shift)
+        got = tk.matmul(a, b, bias=bias, dtype=steps, requantize=requantize).codes()
+        want = [(2 * (each + 8) + 2**shift) >> shift + 1 for each in bias.tolist()]
+        assert got[0].tolist() == np.clip(want, -128, 127).tolist()
+
+
+def test_what_counts_in_steps_is_refused_where_there_are_none():
+    ones, half = np.ones((1, 2, 2, 2), "f4"), tk.affine("int8", scale=0.5)
+    x, bias = tk.quantize(ones, half), np.int32([100])
+    assert tk.conv2d(x, x, bias).item() == 8 + 100 / 4
+    w = tk.quantize(ones, tk.affine("int8", scale=[0.5, 0.5], axis=3))
+    for product in (tk.conv2d, lambda x, w, **options: tk.matmul(w, x, **options)):
+        with pytest.raises(TypeError, match="Pass a float bias"):
+            product(x, w, bias=bias)
+        with pytest.raises(TypeError, match="Ask for a float dtype"):
+            product(x, w, dtype="int32")
+    with pytest.raises(TypeError, match="plain integer bias"):
+        tk.conv2d(x, x, tk.quantize(np.float32([5]), half), dtype=half, requantize="single")
+
+
+def test_sums_of_codes_never_wrap_whatever_their_scale():
+    steps = tk.affine("int32", scale=1e-6)
+    large, small = (tk.frombuffer(np.full(8, n, "i4"), steps, (8,)) for n in (2**31 - 1, 3))
+    assert tk.matmul(small, large, bias=np.int64(1), dtype="int64").item() == 24 * (2**31 - 1) + 1
+    with pytest.raises(OverflowError):
+        tk.matmul(large, large, dtype="int64")
+
+
 def test_a_long_vector_keeps_no_padded_copy():
     v = tk.asarray(np.full(2**22, 3, "i1"))
     assert tk.matmul(v, v, dtype="int64").item() == 9 * 2**22

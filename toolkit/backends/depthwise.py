@@ -21,3 +21,18 @@ def inputs(operands: Operands, pixel: Sequence[Index], run: Run, multiplied: boo
 
 def weights(operands: Operands, tap: Index, run: Run) -> Value:
     return operands.terms(operands.b, Run([run.at[-1], tap], -2, run.lanes, run.count))
+
+
+def convolve(operands: Operands, m: Value, runs: Sequence[Run], multiplied: bool) -> None:
+    """Compute and store runs of one output pixel, straight from the operands."""
+    k, (height, width), pixel = operands.k, operands.window("taps"), operands.pixel(m)
+    sums = [k.variable(k.constant(0, operands.epilogue.sums, run.lanes)) for run in runs]
+    for y in k.range(height):
+        for x in k.range(width):
+            at, exists = operands.sources(pixel, [y, x])
+            with k.when(exists):
+                for run, total in zip(runs, sums, strict=True):
+                    terms = inputs(operands, at, run, multiplied)
+                    total.value = k.mad(terms, weights(operands, y * width + x, run), total.value)
+    for run, total in zip(runs, sums, strict=True):
+        operands.finish(run, total.value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..dtypes import Affine, Scalar
 from ..kernel import BOOL, F32, I32, I64, Builder, Index, Type, Value
@@ -72,6 +72,12 @@ class Operands:
         codes = storage(tensor.dtype).decode(tensor.words(run)).cast(sums)
         zero_point = tensor.scales(run)[1] if isinstance(tensor.dtype, Affine) else None
         return codes if zero_point is None else codes - zero_point.cast(sums)
+
+    def counts(self, n: Value, lanes: int, ragged: bool = True) -> Iterator[Value | None]:
+        """A branch for a run of columns that is whole, and if `ragged`, one with its count."""
+        for whole in (True, False)[: 1 + ragged]:
+            with self.k.when((n + lanes <= self.N) ^ (not whole)):
+                yield None if whole else self.N - n
 
     def runs(self, run: Run) -> tuple[Run, Run]:
         """Where `a` and `b` keep the scales and zero points for a run along a row of `out`."""
@@ -148,8 +154,8 @@ class Operands:
         return self.bias.words(run).cast(I64)
 
     def _finish_integer(self, run: Run, sums: Value, out: Scalar) -> None:
-        value = sums
-        if self.bias is not None or self.epilogue.scaled or self.epilogue.checked:
+        value, epilogue = sums, self.epilogue
+        if self.bias is not None or epilogue.scaled or epilogue.checked or epilogue.activation:
             value = self._scaled("alpha", sums.cast(I64))
         if self.bias is not None:
             value += self._scaled("beta", self._integer_bias(run))
@@ -165,12 +171,21 @@ class Operands:
         scale, zero_point = self.out.scales(run)
         ratio = ((k.constant(1, F32) if step is None else step) / scale).view(I32)
         multiplier = (ratio & 2**23 - 1 | 2**23).cast(I64)
-        shift = k.clip(150 - (ratio >> 23), 1, 63).cast(I64)
-        value = sums.cast(I64) if self.bias is None else sums.cast(I64) + self._integer_bias(run)
-        half = 1 << shift - 1
+        shift, value = k.clip(150 - (ratio >> 23), 1, 87).cast(I64), sums.cast(I64)
+        wide = self.bias is not None and self.bias.dtype.bits > 32
+        if self.bias is not None:
+            bias = self._integer_bias(run)
+            value += k.clip(bias, -(2**62), 2**62) if wide else bias
+        nudge = k.constant(0, I64)
         if self.epilogue.requantize == "double":
-            half += k.where(shift > 24, k.where(value < 0, k.constant(-(2**23), I64), 2**23), 0)
-        code = value * multiplier + half >> shift
+            nudge = k.where(shift > 24, k.where(value < 0, nudge - 2**23, 2**23), 0)
+        if wide:  # the product could overflow, so its low 24 bits go first, or else it saturates
+            high = (value >> 24) * multiplier + ((value & 2**24 - 1) * multiplier + nudge >> 24)
+            product = k.where(shift > 24, high, k.clip(value, -(2**38), 2**38) * multiplier)
+            shift = k.where(shift > 24, shift - 24, shift)
+        else:
+            product, shift = value * multiplier + nudge, k.min(shift, 63)
+        code = product + (1 << shift - 1) >> shift
         code = code if zero_point is None else code + zero_point.cast(I64)
         code = k.clip(code, out.storage.min, out.storage.max).cast(out.storage.word)
         if self.epilogue.activation is not None:

@@ -23,7 +23,7 @@ from ..tensor import Tensor
 from . import outputs
 from .matmul import matmul
 from .product import Arranged, run
-from .product_types import natural
+from .product_types import natural, refuse_steps
 from .storage import borrow, copied, empty, frombuffer, operands
 
 _DEFAULTS = {
@@ -173,8 +173,13 @@ def _convolve(
         unknown = min(options.keys() - _DEFAULTS.keys())
         raise BadType(f"unknown option {unknown!r}; the others are {', '.join(_DEFAULTS)}")
     flat = _flattenable(w, split)
-    if type(flat.dtype) is not type(w.dtype) and settings["dtype"] is settings["out"] is None:
-        settings["dtype"] = natural(x.dtype, w.dtype)  # decoding the weight must not change it
+    if type(flat.dtype) is not type(w.dtype):  # decoding the weight must change no rule
+        if settings["dtype"] is settings["out"] is None:
+            settings["dtype"] = natural(x.dtype, w.dtype)
+        result = settings["dtype"] or borrow(settings["out"]).dtype
+        refuse_steps(
+            x.dtype, w.dtype, None if bias is None else borrow(bias).dtype, as_dtype(result)
+        )
     return run(arranger, geometry, x, flat, bias, *settings.values())
 
 

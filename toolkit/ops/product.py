@@ -21,7 +21,7 @@ from ..tensor import Tensor
 from . import cast, elementwise, outputs
 from .calls import NO_FAILURE, launch_with_flag
 from .product_types import Options, Typing, resolve
-from .storage import borrow, empty, operands
+from .storage import borrow, empty, operands, scale_buffers
 
 _Owner: TypeAlias = tuple[bool, bool]  # a product's `keeps` and `seven_bits`
 
@@ -194,7 +194,8 @@ def run(
             raise _failure(result.dtype)
         if typing.may_wrap:
             rest = alpha, beta, None, "float64", "highest", "float", None, None
-            _refuse_wrapped(run(arranger, geometry, a, b, bias, *rest))
+            real = None if bias is None else cast.astype(bias, "float64")
+            _refuse_wrapped(run(arranger, geometry, _in_steps(a), _in_steps(b), real, *rest))
         if (
             type(dtype) is Scalar
             and dtype.is_packed
@@ -249,6 +250,14 @@ def _refuse_beyond(sums: Tensor, dtype: Scalar) -> None:
     values = sums.numpy()
     if values.min() < dtype.min or values.max() > dtype.max:
         raise _failure(dtype)
+
+
+def _in_steps(x: Tensor) -> Tensor:
+    """The same codes, with every scale 1."""
+    if not isinstance(x.dtype, Affine):
+        return x
+    dtype = x.dtype.with_scales(np.ones_like(x.dtype.scale), x.dtype.zero_point)
+    return Tensor(dtype, x.layout, (x.buffers[0], *scale_buffers(dtype, x.device)), None)
 
 
 def _refuse_wrapped(estimate: Tensor) -> None:

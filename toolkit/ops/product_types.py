@@ -74,6 +74,17 @@ def _sums_codes(place: Layout, summed_axes: int) -> bool:
     return _is_whole(place.dtype) or (isinstance(place.dtype, Affine) and steady)
 
 
+def refuse_steps(a: DType, b: DType, bias: DType | None, out: DType) -> None:
+    """For operands that are summed as real numbers, though their types suggest integer sums."""
+    if not all(isinstance(x, Affine) or _is_whole(x) for x in (a, b)) or _is_whole(natural(a, b)):
+        return
+    why = f"sums of {a} by {b} have no one step: a scale changes along them, or they pass 63 bits"
+    if bias is not None and _is_whole(bias):
+        raise BadType(f"{why}. Pass a float bias")
+    if _is_whole(out) and out.bits >= 32:
+        raise BadType(f"{why}. Ask for a float dtype")
+
+
 def _check(options: Options) -> None:
     if options.precision not in PRECISIONS:
         raise BadValue(f"precision is 'highest', 'high' or 'fast'; got {options.precision!r}")
@@ -93,14 +104,17 @@ def resolve(a: Layout, b: Layout, bias: DType | None, options: Options, windowed
     if raw or requantize != "float":
         if not raw:
             _check_requantization(exact and isinstance(out, Affine), scaled, bound)
-        if bias is not None and (isinstance(bias, Block) or is_float(bias)):
+        if bias is not None and not _is_whole(bias):
             raise BadType(
-                f"integer sums take an integer bias, not {bias}; or ask for a float dtype"
+                f"integer sums take a plain integer bias, which counts in their steps, not {bias}; "
+                "or ask for a float dtype"
             )
         if not (float(alpha).is_integer() and float(beta).is_integer()):
             raise BadValue("integer results need whole alpha and beta; or ask for a float dtype")
         if max(abs(alpha), abs(beta)) >= 2**63:
             raise BadValue("integer results need alpha and beta within int64; or ask for floats")
+    elif bound >= 2**63:
+        refuse_steps(a.dtype, b.dtype, bias, out)
     sums: Type = I32 if bound < 2**31 else I64
     if raw:
         total = abs(alpha) * bound + (0 if bias is None else abs(beta) * _reach(bias))

@@ -22,6 +22,7 @@ from .defaults import even_blocks, least_waste
 
 _PRODUCTS_PER_THREAD = 100_000
 _MOST_UNROLLED_TAPS = 7
+_LONGEST_STAGED = 1 << 15  # words of a row
 _Taps: TypeAlias = tuple[int | None, ...]  # for each pixel of a word
 
 
@@ -156,6 +157,15 @@ def _kernel(k: LLVMBuilder, product: Shapeless, design: _Design, ragged: bool) -
             _slab(_Slab(k, operands, design, columns), image, band * k.parameter("band"))
 
 
+def _unstaged(k: LLVMBuilder, product: Shapeless, lanes: int, multiplied: bool) -> None:
+    """A task takes a band of output pixels, and reads each tap where it lies."""
+    operands, band = Operands(k, product), k.parameter("band")
+    for m in k.range(k.task * band, k.min((k.task + 1) * band, operands.M)):
+        for n in k.range(0, operands.N, lanes):
+            for count in operands.counts(n, lanes):
+                depthwise.convolve(operands, m, [Run([m, n], -1, lanes, count)], multiplied)
+
+
 def _can_pair(product: Product, window: Window) -> bool:
     isa = runtime.isa()
     adjoin = 1 < window.taps[1] <= _MOST_UNROLLED_TAPS and window.dilation[1] == 1
@@ -197,6 +207,12 @@ class Plan(workspace.Plan):
         reach = [(t - 1) * d + 1 for t, d in zip(window.taps, window.dilation, strict=True)]
         width, vector = round_up(width, pixels), channels * type.itemsize
         pitch = ceil_div((width - 1) * window.stride[1] + reach[1], depth)
+        if pitch > _LONGEST_STAGED or reach[0] * pitch > 32 * k * width + 4096:  # mostly unread
+            band *= 64
+            code = runtime.kernel(_unstaged, product.shapeless, channels, design.multiplied)
+            scalars = product.scalars | workspace.scalars({}) | {"band": band}
+            self.bind(code, product.buffers, scalars, ceil_div(product.sizes[0], band))
+            return
         bands = ceil_div(height, band)
         # Threads that write neighbouring channels share cache lines, so they take many at once.
         nc = even_blocks(n, ceil_div(n, ceil_div(threads, images * bands)), 64)

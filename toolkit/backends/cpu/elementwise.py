@@ -13,7 +13,7 @@ from ...layout import Layout
 from .. import tiles
 from ..access import Access, Run, storage
 from ..elementwise import Work
-from . import pool, runtime
+from . import runtime
 
 _BEYOND_CACHES = 1 << 25  # bytes of operands and output
 _LINE = 64
@@ -69,8 +69,7 @@ def plan(work: Work, config: plans.Config) -> plans.Plan:
         "threads": sorted({min(1 << i, runtime.threads()) for i in range(9)}),
         "stream": [0, 1] if _may_stream(work.output) else [0],
     }
-    any_count = range(1, pool.MAX_THREADS + 1)
-    plans.check(config, space | {"lanes": step.widths(64), "threads": any_count})
+    plans.check(config, space | {"lanes": step.widths(64), "threads": runtime.ANY_THREADS})
     is_large = sum(p.nbytes for p in work.places.values() if not p.repeats) >= _BEYOND_CACHES
     default = {"threads": runtime.threads(), "stream": int(is_large and _may_stream(work.output))}
     config = tiles.vectors(step, columns, runtime.isa().lanes, 64) | default | config

@@ -168,13 +168,11 @@ class _Task:
             n = self.n + (first + j) * self.lanes
             panels = [self.stored(k.min(first + j + p, self.panels - 1)) for p in range(together)]
             totals = k.join([column_totals(panel, self.lanes) for panel in panels])
-            for whole in (True, False):
-                with k.when((n + lanes <= operands.N) ^ (not whole)):
-                    for i in k.range(top, bottom):
-                        at, row = [*self.batch, self.m + i, n], packed_row(k, i)
-                        run = Run(at, -1, lanes, None if whole else operands.N - n)
-                        found = sums.load(((i - top) * across + j) * self.lanes, lanes)
-                        operands.finish(run, family.corrected(operands, run, found, row, totals))
+            for count in operands.counts(n, lanes):
+                for i in k.range(top, bottom):
+                    run, row = Run([*self.batch, self.m + i, n], -1, lanes, count), packed_row(k, i)
+                    found = sums.load(((i - top) * across + j) * self.lanes, lanes)
+                    operands.finish(run, family.corrected(operands, run, found, row, totals))
 
 
 def gemm(k: LLVMBuilder, product: Shapeless, scheme: Scheme) -> None:

@@ -48,12 +48,12 @@ def _launch_parameters(product: Product, scheme: Scheme, config: plans.Config) -
         "unpacked": (0 if stored == family.panel else panels, odd_lines(family.panel.size(kc))),
         "sums": (strips if kc < depth else 1, band * width * family.sums.itemsize),
     }
-    shared = shares_batches(product.b)
+    all_panels = ceil_div(n, stored.lanes)
     return product.scalars | row_parameters(product) | workspace.scalars(areas) | {
         "mc": mc, "nc": nc, "kc": kc, "band": band, "depth": depth, "packed_depth": padded,
         "row_blocks": ceil_div(m, mc), "column_blocks": ceil_div(n, nc),
         "row_stride": row, "row_end": family.row_size(round_up(k, max(unit, family.run))),
-        "panels": ceil_div(n, stored.lanes), "batch_panels": 0 if shared else ceil_div(n, stored.lanes),
+        "panels": all_panels, "batch_panels": 0 if shares_batches(product.b) else all_panels,
         "packed_stride": odd_lines(stored.size(padded)),
     }  # fmt: skip
 

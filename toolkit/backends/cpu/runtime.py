@@ -17,6 +17,7 @@ from ...kernel import isa as isas
 from ...kernel.llvm import LLVMBuilder
 from . import jit, pool
 
+ANY_THREADS = range(1, pool.MAX_THREADS + 1)
 _TASKS_IN_A_ROUND = 4  # for each thread, at the least
 _settings: dict[str, Any] = {}
 os.register_at_fork(after_in_child=plans.forget)  # new jobs then start the child's own workers
@@ -28,6 +29,11 @@ def threads() -> int:
         return _settings["threads"]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, pool.MAX_THREADS)
+
+
+def thread_counts() -> list[int]:
+    """Those worth trying in a config."""
+    return sorted({1, threads()})
 
 
 def set_threads(count: int) -> None:

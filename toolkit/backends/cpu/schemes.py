@@ -10,13 +10,12 @@ from ...kernel.isa import Isa
 from ...plans import Config, Space, check
 from ..access import storage
 from ..product import Product
-from . import simd
+from . import runtime, simd
 from .byte_families import Bytes, ScaledBytes
 from .code_panels import CodePanel, code_panel
 from .families import BFloat16, Family, HalfSums, ScaledShorts, Shorts, SplitBFloat16
 from .gemm import Scheme
 from .panels import BYTES, SHORTS, SPAN, DensePanel, Panel, ScaledPanel, SplitPanel
-from .pool import MAX_THREADS
 
 
 def codes(product: Product, isa: Isa) -> CodePanel | None:
@@ -106,11 +105,11 @@ def check_choices(product: Product, isa: Isa, family: str, chosen: Config) -> No
         "nc": range(1, 4097),
         "kc": [SPAN] if family == "scaled_int16" else range(1, 65537),
         "prefetch": [0] if tiles else range(0, 16385),
-        "threads": range(1, MAX_THREADS + 1),
+        "threads": runtime.ANY_THREADS,
     })  # fmt: skip
 
 
-def space(product: Product, isa: Isa, threads: int, config: Config) -> Space:
+def space(product: Product, isa: Isa, config: Config) -> Space:
     """The values worth trying within a family."""
     family, rows, width = config["family"], product.sizes[0], lanes(isa, config["family"])
     tiles, reals = "amx" in family, product.epilogue.sums == F32
@@ -124,7 +123,7 @@ def space(product: Product, isa: Isa, threads: int, config: Config) -> Space:
         "nc": [64, 128, 256, 512],
         "kc": [SPAN] if family == "scaled_int16" else [128, 256, 512, 1024, 4096],
         "prefetch": [0] if tiles else [0, 512, 1024, 2048],
-        "threads": sorted({1, threads}),
+        "threads": runtime.thread_counts(),
     }
 
 

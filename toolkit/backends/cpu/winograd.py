@@ -207,8 +207,8 @@ class Plan(plans.Plan):
             "patches": (_POINTS, odd_lines(rows * row)),
             "sums": (_POINTS, odd_lines(rows * width * 4)),
         }) | {
-            "mc": mc, "nc": nc, "column_blocks": ceil_div(n, nc), "squares": squares, "depth": depth,
-            "row_stride": row, "packed_stride": family.panel.size(depth),
+            "mc": mc, "nc": nc, "column_blocks": ceil_div(n, nc), "squares": squares,
+            "depth": depth, "row_stride": row, "packed_stride": family.panel.size(depth),
         }  # fmt: skip
         self._product, self._family = product, family
         self._key = repr((product.b.axes, product.b.offset, product.b.dtype, family, "winograd"))

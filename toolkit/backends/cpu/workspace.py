@@ -11,6 +11,7 @@ import numpy as np
 from ... import plans
 from ...kernel import U8, Index, Pointer
 from ...kernel.llvm import LLVMBuilder
+from ...sizes import round_up
 from ..host import allocate
 from .jit import Kernel
 from .runtime import Job
@@ -34,10 +35,6 @@ def memory(nbytes: int) -> np.ndarray:
     return found
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def odd_lines(nbytes: Any) -> int:
     """A stride that puts neighbours in different cache sets."""
     return (-(-nbytes // 64) | 1) * 64
@@ -50,9 +47,8 @@ def scalars(areas: Mapping[str, tuple[int, int]]) -> dict[str, int]:
     for name, (count, stride) in areas.items():
         values |= {f"{name}_start": end, f"{name}_stride": stride if count > 1 else 0}
         end += round_up(count * stride, 64)
-    return values | {
-        "workspace_stride": end + 8192
-    }  # apart, or threads prefetch each other's lines
+    gap = 8192  # or threads would prefetch each other's lines
+    return values | {"workspace_stride": end + gap}
 
 
 def area(k: LLVMBuilder, name: str, item: Index = 0) -> Pointer:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ... import plans
-from ...kernel import Type, Value
+from ...kernel import Type
 from ...kernel.opencl import OpenCLBuilder
 from .. import depthwise
 from ..access import Run
@@ -15,21 +13,6 @@ from . import runtime
 from .matrices import Aligned, is_aligned, vector_width
 
 _WIDTHS = [1, 2, 4, 8, 16, 24, 32, 48, 64]
-
-
-def _convolve(operands: Operands, m: Value, runs: Sequence[Run], multiplied: bool) -> None:
-    k, (height, width), pixel = operands.k, operands.window("taps"), operands.pixel(m)
-    sums = [k.variable(k.constant(0, operands.epilogue.sums, run.lanes)) for run in runs]
-    for y in k.range(height):
-        for x in k.range(width):
-            at, exists = operands.sources(pixel, [y, x])
-            with k.when(exists):
-                for run, total in zip(runs, sums, strict=True):
-                    terms = depthwise.inputs(operands, at, run, multiplied)
-                    weights = depthwise.weights(operands, y * width + x, run)
-                    total.value = k.mad(terms, weights, total.value)
-    for run, total in zip(runs, sums, strict=True):
-        operands.finish(run, total.value)
 
 
 def _depthwise(
@@ -44,11 +27,11 @@ def _depthwise(
     count = k.where(m < operands.M, operands.N - n, 0)
     with k.when(count >= n0):
         runs = [Run([m, n + at], -1, lanes) for at in range(0, n0, lanes)]
-        _convolve(operands, m, runs, multiplied)
+        depthwise.convolve(operands, m, runs, multiplied)
     if not even:
         with k.when(count < n0):
             for column in k.range(n, n + count):
-                _convolve(operands, m, [Run([m, column])], multiplied)
+                depthwise.convolve(operands, m, [Run([m, column])], multiplied)
 
 
 def _usual_width(channels: int, on: runtime.Device) -> int:

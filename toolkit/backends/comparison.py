@@ -6,9 +6,9 @@ import math
 
 from ..dtypes import Scalar
 from ..kernel import F64, U8, U64, Builder, Value
+from ..kernel.value import unsigned
 from ..sizes import ceil_div
-from .encode import Work
-from .integer import unsigned
+from .items import Work
 
 SEGMENT = 8192
 RESULTS = 8  # float64 numbers for each segment

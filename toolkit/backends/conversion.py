@@ -13,6 +13,7 @@ import numpy as np
 from ..dtypes import Affine, DType, Scalar
 from ..kernel import BOOL, F32, F64, I32, I64, U32, U64, Value, math
 from ..kernel.llvm import LLVMBuilder
+from ..kernel.value import unsigned
 from . import integer
 
 _LONG_INTEGERS = (I32, U32, I64, U64)  # which float32 cannot hold
@@ -114,7 +115,7 @@ def _integer_to_integer(x: Value, scalar: Scalar, saturate: bool) -> Value:
     if saturate:
         return scalar.saturate(x)
     x, spare = x.cast(scalar.word), 8 * scalar.word.itemsize - scalar.bits
-    return (integer.unsigned(x) << spare).view(x.type) >> spare if spare else x
+    return (unsigned(x) << spare).view(x.type) >> spare if spare else x
 
 
 def _rounded_to_odd(x: Value) -> Value:
@@ -122,7 +123,7 @@ def _rounded_to_odd(x: Value) -> Value:
     k = x.k
     if x.type == F64:  # 13 digits: two more than float16's, and bfloat16's subnormals keep them
         return _sticky(x.view(U64), k.constant(2**40 - 1, U64)).view(F64).cast(F32)
-    magnitude, excess = integer.unsigned(integer.absolute(x)), 8 * x.type.itemsize - 24
+    magnitude, excess = unsigned(integer.absolute(x)), 8 * x.type.itemsize - 24
     dropped = (1 << excess - k.min(k.call("clz", magnitude), excess)) - 1
     kept = _sticky(magnitude, dropped).cast(F32)
     return k.where(x < 0, -kept, kept)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,30 +22,10 @@ from ..layout import Layout
 from ..sizes import ceil_div, floor_power_of_two
 from . import access
 from .access import Access, Form, Run, coordinates, sizes
+from .items import Work, arguments
 
 NO_FAULT = np.iinfo(I64).max
 _SETS = 4  # of blocks in an item of `encode_bytes`, so that their divisions overlap
-
-
-class Work(NamedTuple):
-    """`items` independent runs of `write(k, item, lanes, *args)`, which every backend can plan."""
-
-    write: Callable[..., None]
-    args: tuple[Any, ...]
-    items: int
-    cost: int  # of an item, in rough nanoseconds
-    buffers: Sequence[str]
-    scalars: dict[str, Any]
-
-
-def arguments(inputs: Sequence[Layout]) -> tuple[dict[str, Any], list[str]]:
-    """The scalars and the buffers of "values", and of their "weights" if there are any."""
-    scalars: dict[str, Any] = {}
-    buffers = []
-    for name, layout in zip(["values", "weights"], inputs, strict=False):
-        scalars |= access.scalars(name, layout)
-        buffers += access.buffers(name, layout.dtype)
-    return scalars, buffers
 
 
 def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -> Work:

@@ -14,7 +14,7 @@ from ..errors import OutOfMemory
 from ..kernel import U8
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_LINE = 64
+CACHE_LINE = 64
 _WORTH_ALIGNING, _WORTH_KEEPING = 1 << 14, 1 << 17
 KEPT_BYTES, _KEPT_BLOCKS = 1 << 28, 8
 
@@ -56,13 +56,13 @@ def _new_block(nbytes: int) -> memoryview:
 
 def _aligned(nbytes: int) -> np.ndarray:
     try:
-        spare = np.empty(nbytes + _LINE, U8)
+        spare = np.empty(nbytes + CACHE_LINE, U8)
     except MemoryError:
         if not _kept:
             raise OutOfMemory(f"there is no room in memory for {nbytes:,} more bytes") from None
         _kept.clear()
         return _aligned(nbytes)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % _LINE
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % CACHE_LINE
     return spare[start : start + nbytes]
 
 

@@ -10,10 +10,7 @@ import numpy as np
 
 from ..kernel import F32, F64, I32, I64, U32, U64, Pointer, Value
 from ..kernel.llvm import LLVMBuilder
-
-
-def unsigned(x: Value) -> Value:
-    return x.view(np.dtype(f"u{x.type.itemsize}"))
+from ..kernel.value import unsigned
 
 
 def _width(x: Value) -> int:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..kernel import F64, I64, Value, math
+from ..kernel.value import unsigned
 from . import integer
 
 Kernel = Callable[..., Value]
@@ -47,7 +48,7 @@ def _comparison(compare: Callable[[Value, Any], Value]) -> Kernel:
     def apply(a: Value, b: Value) -> Value:
         if a.type == b.type:
             return compare(a, b)
-        left, right = integer.unsigned(a), integer.unsigned(b)  # no type holds int64 and uint64
+        left, right = unsigned(a), unsigned(b)  # no type holds int64 and uint64
         return a.k.where((a < 0) | (b < 0), compare(a.cast(F64), b.cast(F64)), compare(left, right))
 
     return apply

@@ -14,7 +14,7 @@ from ..layout import Layout, Shape
 from ..sizes import ceil_div
 from . import access
 from .access import Access, Form, Run, coordinates
-from .encode import Work, arguments
+from .items import Work, arguments
 from .statistics import squared_error, trials
 
 MOST_VALUES = 512  # to a scale

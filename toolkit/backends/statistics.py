@@ -17,7 +17,7 @@ from ..layout import Layout
 from ..sizes import ceil_div
 from . import access
 from .access import Access, Form, Run, coordinates, sizes
-from .encode import Work, arguments
+from .items import Work, arguments
 
 EXTREMES = ("bounds", "neighbours")  # a least and a greatest; the other statistics are sums
 

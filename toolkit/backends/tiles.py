@@ -12,12 +12,12 @@ from ..kernel import Builder, Index, Type, Value
 from ..sizes import ceil_div, round_up
 from .access import Access, Form, Run, coordinates, storage
 from .elementwise import Step, Work, write_step
+from .host import CACHE_LINE
 
 TASK = 1 << 14  # values; a thread is worth waking for one task
 _TILE_ROWS, _TILE_COLUMNS = 128, 128  # where an operand runs down the columns
 _SQUARE = 16  # bytes along the side of a square that is transposed in registers
 _MOST_STAGED = 4  # tiles on the stack
-_LINE = 64
 
 
 class Tiling(NamedTuple):
@@ -35,7 +35,7 @@ class _Staged(Access):
     ) -> None:
         k, word = self.k, storage(self.dtype).word
         side = _SQUARE // word.itemsize
-        self._pitch = width + _LINE // word.itemsize
+        self._pitch = width + CACHE_LINE // word.itemsize
         self._tile = k.array(word, (_TILE_ROWS + side) * self._pitch)
         self._origin = (side - rows[0]) * self._pitch + side - span[0]
         low = [lane // 2 + lane % 2 * side for lane in range(side)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import series
 from .llvm import LLVMBuilder
-from .value import BOOL, F32, F64, I32, Value
+from .value import BOOL, F32, F64, I32, Value, unsigned
 
 ROUNDINGS = {"even": "rint", "away": "trunc", "trunc": "trunc", "floor": "floor", "ceil": "ceil"}
 ROUNDER = 1.5 * 2**23  # adding it leaves a small number's nearest integer in the low bits
@@ -48,11 +48,13 @@ def isnan(x: Value) -> Value:
 
 def with_sign(magnitude: Value, source: Value) -> Value:
     """A number that is not negative, with the sign of `source`."""
-    return (_bits(magnitude) | _bits(source) & 1 << 8 * source.type.itemsize - 1).view(source.type)
+    return (unsigned(magnitude) | unsigned(source) & 1 << 8 * source.type.itemsize - 1).view(
+        source.type
+    )
 
 
-def _bits(x: Value, kind: str = "u") -> Value:
-    return x.view(np.dtype(f"{kind}{x.type.itemsize}"))
+def _signed(x: Value) -> Value:
+    return x.view(np.dtype(f"i{x.type.itemsize}"))
 
 
 def _rounder(x: Value) -> float:
@@ -76,7 +78,7 @@ def _split_exp(x: Value, low: Value | None = None) -> tuple[Value, Value]:
 def _two_to(n: Value, plus: int = 0) -> Value:
     """For the whole exponent of a normal float."""
     info = np.finfo(n.type)
-    return (_bits(n + (_rounder(n) + info.maxexp - 1 + plus)) << info.nmant).view(n.type)
+    return (unsigned(n + (_rounder(n) + info.maxexp - 1 + plus)) << info.nmant).view(n.type)
 
 
 def _scaled(x: Value, n: Value, shrinks: bool = False) -> Value:
@@ -88,7 +90,7 @@ def _scaled(x: Value, n: Value, shrinks: bool = False) -> Value:
         return k.join([k.intrinsic(name, a, a, b, a, "i16 -1", "i32 4") for a, b in pairs])
     if shrinks:
         return x * _two_to(n, 80) * 2.0**-80
-    both = _bits(n + (_rounder(n) + 2 * (info.maxexp - 1)))
+    both = unsigned(n + (_rounder(n) + 2 * (info.maxexp - 1)))
     first, second = ((half << info.nmant).view(x.type) for half in (both >> 1, both - (both >> 1)))
     return x * first * second
 
@@ -119,8 +121,8 @@ def _log1p(f: Value) -> Value:
 def _split_log(x: Value) -> tuple[Value, Value]:
     """`m` within a factor sqrt(2) of 1, and a whole `e`, with `x = m * 2**e`."""
     k, digits, tiny = x.k, np.finfo(x.type).nmant, x < np.finfo(x.type).tiny
-    bits = _bits(abs(k.where(tiny, x * 2.0**digits, x)), "i")
-    e = bits - _bits(k.constant(0.5**0.5, x.type), "i") >> digits
+    bits = _signed(abs(k.where(tiny, x * 2.0**digits, x)))
+    e = bits - _signed(k.constant(0.5**0.5, x.type)) >> digits
     return (bits - e * 2**digits).view(x.type), k.where(tiny, e - digits, e).cast(I32).cast(x.type)
 
 
@@ -192,13 +194,13 @@ def fmod(a: Value, b: Value) -> Value:
 def _sine(x: Value, name: str, quarter_turns: int) -> Value:
     k = x.k
     rounded = k.mad(x, 2 / math.pi, _rounder(x))
-    quadrant, r = _bits(rounded) + quarter_turns, x
+    quadrant, r = unsigned(rounded) + quarter_turns, x
     for part in _HALF_PI[x.type]:
         r = k.fma(rounded - _rounder(x), -part, r)
     z = r * r
     sine, cosine = k.mad(r * z, series.sin(z), r), k.mad(z, series.cos(z), 1)
     sign = quadrant >> 1 << 8 * x.type.itemsize - 1
-    near = (_bits(k.where((quadrant & 1).eq(0), sine, cosine)) ^ sign).view(x.type)
+    near = (unsigned(k.where((quadrant & 1).eq(0), sine, cosine)) ^ sign).view(x.type)
     result = k.variable(near if quarter_turns else k.where(x.eq(0), x, near))
     large = abs(x) > _LARGE_ANGLE
     with k.when(k.any(large)):

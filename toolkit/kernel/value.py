@@ -101,6 +101,11 @@ class Value:
         return self if self.lanes == lanes else self.shuffle([0] * lanes)
 
 
+def unsigned(x: Value) -> Value:
+    """The bits of each lane."""
+    return x.view(np.dtype(f"u{x.type.itemsize}"))
+
+
 Index: TypeAlias = Value | int
 
 

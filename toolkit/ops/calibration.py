@@ -12,6 +12,7 @@ from .. import backends, plans
 from ..backends.feedback import calibrating
 from ..backends.feedback.rows import SCRATCH, TILE
 from ..backends.host import needs_room
+from ..backends.items import device_lanes, planned
 from ..dtypes import Block, DType
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT32
@@ -216,8 +217,8 @@ def calibrated(tensor: Tensor, dtype: DType, effort: int, hessian: Hessian) -> T
     device, columns = tensor.device, hessian.columns
     grid, blocks = contiguous(dtype, tensor.shape, device), isinstance(dtype, Block)
     out = empty(dtype, grid) if blocks else empty(FLOAT32, contiguous(FLOAT32, grid.shape, device))
-    backend, rows = backends.module(device, "encode"), tensor.size // columns
-    lanes, (values, grid) = backend.lanes(device), coalesce([tensor.layout, grid], keep=1)
+    rows = tensor.size // columns
+    lanes, (values, grid) = device_lanes(device), coalesce([tensor.layout, grid], keep=1)
     item_bytes = 4 * SCRATCH * columns * lanes
     items = min(max(_SCRATCH_BYTES // item_bytes, 64), ceil_div(rows, lanes))
     scratch = backends.module(device, "memory").allocate(device, items * item_bytes)
@@ -226,10 +227,8 @@ def calibrated(tensor: Tensor, dtype: DType, effort: int, hessian: Hessian) -> T
     signature, run = f"{tensor.dtype} to {dtype.form}, effort {effort}", hessian._runs(dtype)[0]
     for part in cut(rows, items * lanes):
         size = len(part) * columns
-        plan = backend.plan(device, calibrating(values, grid, effort, run, part, lanes))
+        work = calibrating(values, grid, effort, run, part, lanes)
         sizes = len(part), columns
-        plan.problem = plans.Problem(
-            "calibrate", signature, sizes, device, size * columns, 4 * size
-        )
-        launch(plan, out, tensor, buffers)
+        problem = plans.Problem("calibrate", signature, sizes, device, size * columns, 4 * size)
+        launch(planned(work, problem), out, tensor, buffers)
     return out if blocks else out.astype(dtype)

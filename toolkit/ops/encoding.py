@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import backends, plans
+from .. import plans
 from ..backends.encode import NO_FAULT, encoding
+from ..backends.items import device_lanes, planned
 from ..dtypes import Block, DType, Scalar
 from ..dtypes.grids import GRID_FORMATS
 from ..errors import BadType, BadValue
@@ -40,12 +41,11 @@ def _plan(format: Block, effort: int, *inputs: Layout) -> tuple[Layout, plans.Pl
     place = contiguous(format, source.shape, source.device)
     if place.size == 0:
         return place, None
-    backend = backends.module(place.device, "encode")
-    work = encoding(format, effort, coalesce(inputs), backend.lanes(place.device))
+    work = encoding(format, effort, coalesce(inputs), device_lanes(place.device))
     signature = f"{source.dtype} to {format}, effort {effort}" + ", weighted" * (len(inputs) - 1)
     moved = source.nbytes + place.nbytes
     problem = plans.Problem("quantize", signature, (place.size,), place.device, place.size, moved)
-    return place, plans.make(problem, lambda _: backend.plan(place.device, work), ())
+    return place, planned(work, problem)
 
 
 def encode(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import backends, plans
-from ..backends.encode import Work
+from ..backends.items import Work, device_lanes, planned
 from ..backends.short_fits import MOST_VALUES, searching
 from ..backends.statistics import EXTREMES, measuring, trials
 from ..dtypes import Affine
@@ -49,11 +49,11 @@ def _plan(statistic: str, dtype: Affine, *inputs: Layout) -> tuple[plans.Plan, S
     order = [axis for axis in order[:-1] if axis not in dense] + dense + order[-1:]
     table, *places = (each.with_axes(each.axes[axis] for axis in order) for each in places)
     length = min(_ACROSS if dense and not dtype.group else length, table.shape[-1])
-    lanes = backends.module(device, "encode").lanes(device)
+    lanes = device_lanes(device)
     work = measuring(statistic, dtype.form, places, table, length, lanes)
     order = sorted(range(len(table.axes)), key=lambda i: -table.axes[i].stride or -math.inf)
     segments = (*table.shape[:-1], ceil_div(table.shape[-1], length))
-    return _planned(work, statistic, dtype, inputs[0]), segments, order
+    return _fitting_plan(work, statistic, dtype, inputs[0]), segments, order
 
 
 @plans.cached
@@ -65,9 +65,9 @@ def _search_plan(search: str, dtype: Affine, *inputs: Layout) -> plans.Plan:
     else:
         spans = [1 if axis == own else size for axis, size in enumerate(shape)]
     places = [each.with_axes(each.axes or [Axis(1, 0)]) for each in inputs]
-    lanes = backends.module(device, "encode").lanes(device)
+    lanes = device_lanes(device)
     work = searching(search, dtype.form, places, tuple(spans or [1]), lanes)
-    return _planned(work, search, dtype, inputs[0])
+    return _fitting_plan(work, search, dtype, inputs[0])
 
 
 def _keys(floats: np.ndarray) -> np.ndarray:
@@ -80,10 +80,9 @@ def _floats(keys: np.ndarray) -> np.ndarray:
     return np.copysign(abs(keys).astype(I32).view(F32), keys, dtype=F64)
 
 
-def _planned(work: Work, name: str, dtype: Affine, values: Layout) -> plans.Plan:
+def _fitting_plan(work: Work, name: str, dtype: Affine, values: Layout) -> plans.Plan:
     signature, size, device = f"{name} of {values.dtype} for {dtype}", values.size, values.device
-    problem = plans.Problem("fit", signature, (size,), device, size, values.nbytes)
-    return plans.make(problem, lambda _: backends.module(device, "encode").plan(device, work), ())
+    return planned(work, plans.Problem("fit", signature, (size,), device, size, values.nbytes))
 
 
 class Statistics:

@@ -149,7 +149,7 @@ def index(tensor: Tensor, key: Any) -> Tensor:
                 "index .numpy() for single values"
             )
     if isinstance(dtype, Affine) and dtype.axis is not None:
-        dtype = _sliced_scales(dtype, picks, tensor.ndim)
+        dtype = _sliced_scales(dtype, picks)
     return _view(tensor, dtype, tuple(shape), tuple(strides), offset)
 
 
@@ -160,7 +160,7 @@ def _as_slice(pick: range | int | None) -> slice | int | None:
 
 
 @needs_room
-def _sliced_scales(dtype: Affine, picks: list[range | int | None], rank: int) -> Affine:
+def _sliced_scales(dtype: Affine, picks: list[range | int | None]) -> Affine:
     assert dtype.axis is not None
     at = [i for i, pick in enumerate(picks) if pick is not None][dtype.axis]
     pick, axis = picks[at], sum(not isinstance(pick, int) for pick in picks[:at])

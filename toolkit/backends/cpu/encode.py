@@ -1,4 +1,4 @@
-"""Runs the quantizers' work-items on the thread pool."""
+"""Runs work-items on the thread pool."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from ...kernel.llvm import LLVMBuilder
 from ...sizes import ceil_div
-from ..encode import Work
+from ..items import Work
 from . import runtime
 
 _TASK_NANOSECONDS, _ROUND_NANOSECONDS = 8000, 10**8

@@ -1,4 +1,4 @@
-"""Runs the quantizers' work-items in numpy, many at a time."""
+"""Runs work-items in numpy, many at a time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from ... import plans
 from ...kernel.eager import EagerBuilder
 from ...sizes import cut
-from ..encode import Work
+from ..items import Work
 
 _CHUNK = 2048
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import backends, plans
+from .. import plans
 from ..backends.access import storage
 from ..backends.comparison import RESULTS, comparing
+from ..backends.cpu import encode
 from ..dtypes import Affine, DType, Scalar
 from ..errors import BadValue
 from ..ops.storage import borrow, copied
@@ -56,7 +57,7 @@ def _flat(tensor: Tensor) -> Tensor:
 @plans.cached
 def _plan(got: DType, want: DType, size: int) -> tuple[plans.Plan, int]:
     work = comparing(storage(got), storage(want), size)
-    return backends.module("cpu", "encode").plan("cpu", work), work.items
+    return encode.plan("cpu", work), work.items
 
 
 @np.errstate(all="ignore")

@@ -53,7 +53,7 @@ def random_tensor(shape: tuple[int, ...], dtype: Any, seed: int, turned: bool = 
     return stored_as(rng.standard_normal(shape, np.float32), dtype, effort=0)
 
 
-def _like(value: Any, shape: tuple[int, ...], seed: int) -> Any:
+def random_like(value: Any, shape: tuple[int, ...], seed: int) -> Any:
     tensor = borrow(value)
     turned = _is_turned(tensor) and len(shape) > 1
     made = random_tensor(shape, (swap_last(tensor) if turned else tensor).dtype, seed, turned)
@@ -72,7 +72,7 @@ def reshaped(operation: str, args: Sequence[Any], shape: Any) -> list[Any]:
     elif "conv" in operation:
         raise BadValue("a convolution has no single shape: vary its operands with inputs=")
     pairs = enumerate(zip(args, shapes, strict=False))
-    return [_like(x, size, i) if is_data(x) else x for i, (x, size) in pairs]
+    return [random_like(x, size, i) if is_data(x) else x for i, (x, size) in pairs]
 
 
 def converted(args: Sequence[Any], chosen: Point, outputs: Sequence[int]) -> list[Any]:

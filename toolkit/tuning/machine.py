@@ -30,8 +30,8 @@ def _processor() -> str:
 def _code() -> str:
     """Changes with any file that kernels are generated from."""
     root, hashed = Path(__file__).parents[1], hashlib.sha256(llvmlite.__version__.encode())
-    for folder in ("kernel", "dtypes", "backends", "ops"):
-        for path in sorted((root / folder).rglob("*.py")):
+    for pattern in ("*.py", "kernel/*.py", "dtypes/*.py", "backends/**/*.py", "ops/*.py"):
+        for path in sorted(root.glob(pattern)):
             hashed.update(path.read_bytes())
     return hashed.hexdigest()[:16]
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from .. import backends
 from ..backends import HOST
+from ..backends.host import upload
+from ..backends.reference.storage import view
 from ..dtypes import Affine, Scalar
 from ..errors import ToolkitError
 from ..kernel import U8
@@ -66,17 +68,14 @@ class Operand:
 
     def over(self, data: Any, device: str) -> Any:
         """The value, with its bytes in `data`."""
-        dtype = self.dtype
+        dtype, place = self.dtype, layout(self.dtype.form, self.axes, self.offset, device)
         if self.is_array and device == "cpu":
-            size = dtype.numpy.itemsize
-            strides = [axis.stride * size for axis in self.axes]
-            return np.ndarray(self.shape, dtype.numpy, data, self.offset * size, strides)
-        place = layout(dtype.form, self.axes, self.offset, device)
+            return view(place, data, dtype.numpy)
         return with_storage(dtype, place, data, self.keeps_packed)
 
     def host(self, device: str = "cpu") -> Any:
         """A copy that its reader may change."""
-        return self.over(backends.module("cpu", "memory").upload("cpu", self.raw), device)
+        return self.over(upload("cpu", self.raw), device)
 
     def poison(self, expected: np.ndarray | None) -> np.ndarray:
         """Bytes that are wrong in every element."""

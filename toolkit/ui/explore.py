@@ -13,6 +13,7 @@ import ipywidgets as widgets
 from matplotlib.axes import Axes
 
 from ..errors import BadType, BadValue
+from ..ops.product_types import PRECISIONS
 from ..tuning.launches import parameters
 from ..tuning.operands import is_data
 from ..tuning.runs import Runs
@@ -114,7 +115,7 @@ class Explorer(Panel):
         subject = self._subject
         if not subject.is_operation or "inputs" in self._options:
             raise BadValue(f"say what to vary in {subject.name}, as in space={{'TILE': [4, 8]}}")
-        usual: Grid = {"precision": ["highest", "high", "fast"], "effort": [0, 1, 2]}
+        usual: Grid = {"precision": list(PRECISIONS), "effort": [0, 1, 2]}
         if subject.name == "quantize" and len(subject.args) == 1:
             usual = {"dtype": _FORMATS, **usual}
         return {n: v for n, v in usual.items() if n in subject.named - subject.keywords.keys()}

@@ -14,7 +14,7 @@ from ..errors import BadValue
 from ..files.tensors import load
 from ..ops.views import swap_last
 from ..tensor import Tensor
-from ..tuning.arguments import reshaped, stored_as
+from ..tuning.arguments import random_like, stored_as
 from ..tuning.operands import is_data
 from .controls import caption, typed_path
 
@@ -31,7 +31,7 @@ def _like(old: Any, new: Tensor) -> Any:
 
 
 def _random(like: Any, shape: tuple[int, ...], seed: int) -> Any:
-    made = reshaped("", [like] * (seed + 1), shape)[seed]
+    made = random_like(like, shape, seed)
     return made.to(like.device) if isinstance(like, Tensor) else made
 
 

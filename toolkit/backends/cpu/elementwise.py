@@ -13,10 +13,10 @@ from ...layout import Layout
 from .. import tiles
 from ..access import Access, Run, storage
 from ..elementwise import Work
+from ..host import CACHE_LINE
 from . import runtime
 
 _BEYOND_CACHES = 1 << 25  # bytes of operands and output
-_LINE = 64
 
 
 class _Streamed(Access):
@@ -26,7 +26,7 @@ class _Streamed(Access):
 
     def write_words(self, run: Run, words: Value) -> None:
         at, nbytes = self.data.view(words.type) + self.index(run.at), words.type.itemsize
-        where = f"{operand(at)}, align {min(nbytes * run.lanes, _LINE)}"
+        where = f"{operand(at)}, align {min(nbytes * run.lanes, CACHE_LINE)}"
         self.k.statement(f"store {operand(words)}, {where}, !nontemporal !{{i32 1}}")
 
 
@@ -43,7 +43,7 @@ def _elementwise(k: LLVMBuilder, tiling: tiles.Tiling, stream: bool) -> None:
 def _may_stream(out: Layout) -> bool:
     starts = [out.offset, *(axis.stride for axis in out.axes[:-1])]
     nbytes = storage(out.dtype).word.itemsize
-    return out.axes[-1].stride == 1 and all(start * nbytes % _LINE == 0 for start in starts)
+    return out.axes[-1].stride == 1 and all(start * nbytes % CACHE_LINE == 0 for start in starts)
 
 
 class _Streaming(plans.Plan):
@@ -54,7 +54,7 @@ class _Streaming(plans.Plan):
 
     def run(self, buffers: tuple[Any, ...]) -> None:
         *inputs, out = buffers[: self._position + 1]
-        suits = out.ctypes.data % _LINE == 0 and all(each is not out for each in inputs)
+        suits = out.ctypes.data % CACHE_LINE == 0 and all(each is not out for each in inputs)
         self._job(suits).run(buffers)
 
     def source(self) -> str:

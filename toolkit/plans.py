@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -13,6 +13,7 @@ from .errors import BadConfig, DeviceError
 Config: TypeAlias = dict[str, Any]
 Space: TypeAlias = dict[str, Sequence[Any]]
 Choices: TypeAlias = tuple[tuple[str, Any], ...]  # a user's config, in a form that hashes
+Item = TypeVar("Item")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -119,11 +120,16 @@ def launch(plan: Plan, buffers: tuple[Any, ...]) -> None:
 
 
 @contextmanager
-def recording() -> Iterator[list[Plan]]:
-    """Collect the plans that this thread launches: how tools learn what a call does."""
-    launched: list[Plan] = []
-    before = _recordings.set((*_recordings.get(), launched))
+def collecting(lists: ContextVar[tuple[list[Item], ...]]) -> Iterator[list[Item]]:
+    """A new list among those that this thread appends to. Such blocks may nest."""
+    collected: list[Item] = []
+    before = lists.set((*lists.get(), collected))
     try:
-        yield launched
+        yield collected
     finally:
-        _recordings.reset(before)
+        lists.reset(before)
+
+
+def recording() -> AbstractContextManager[list[Plan]]:
+    """Collect the plans that this thread launches: how tools learn what a call does."""
+    return collecting(_recordings)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ...dtypes import Block, Scalar
 from ...dtypes.grids import GRID_FORMATS
 from ...plans import Config
+from ...sizes import ceil_div, floor_power_of_two, round_up
 from ..product import Product
 from .matrices import is_decoded, runs_along_k
 from .runtime import Device
@@ -41,13 +42,8 @@ def _is_plain(product: Product) -> bool:
 def strategy(product: Product, on: Device) -> str:
     m = product.sizes[0]
     if on.is_cpu:
-        if m <= (
-            32
-            if _is_unrolled(product)
-            else 8
-            if is_decoded(product.b.dtype, product.epilogue.sums)
-            else 2
-        ):
+        decoded = is_decoded(product.b.dtype, product.epilogue.sums)
+        if m <= (32 if _is_unrolled(product) else 8 if decoded else 2):
             return "vector"
         return "reshaped_rhs_only" if _is_plain(product) else "reshaped"
     if m <= _FEW_ROWS:
@@ -78,10 +74,10 @@ def _cpu_tile(product: Product, on: Device, strategy: str) -> Config:
     if k0 > 1 and on.lanes < 16:  # decoding needs a register too
         shapes = [(5, 2)]
     if n <= lanes or m <= 4:
-        shapes = [(4 if m <= 4 else 6, min(-(-n // lanes), 2))]
+        shapes = [(4 if m <= 4 else 6, min(ceil_div(n, lanes), 2))]
 
     def padded(tile: Config) -> float:
-        area = -(-m // tile["m0"]) * tile["m0"] * -(-n // tile["n0"]) * tile["n0"]
+        area = round_up(m, tile["m0"]) * ceil_div(n, tile["n0"]) * tile["n0"]
         return area * (1 + tiles.index(tile) / 50)
 
     tiles = [_tile(m0, wide * lanes, k0, 4, 4) for m0, wide in shapes if wide != 3 or lanes >= 8]
@@ -96,14 +92,14 @@ def _gpu_vectors(product: Product, on: Device) -> Iterator[Config]:
         tiles.append(_tile(m0, n0, dtype.block_size, 16, 16, reshape_rhs=1))
     if runs_along_k(product, "b"):
         k0 = 16 if dtype.bits < 16 else 8 if dtype.bits < 32 else 4
-        parts = min(1 << (max(k // k0, 1).bit_length() - 1), 32)
+        parts = min(floor_power_of_two(max(k // k0, 1)), 32)
         tiles.append(_tile(m0, 2 if m0 == 1 else 4, k0, parts, 128 // parts))
     else:
         tiles.append(_tile(m0, 8 if dtype.bits <= 16 else 4, 4, 8, 32))
     for tile in tiles:
         along_k = runs_along_k(product, "b") and "reshape_rhs" not in tile
         parts, across = (tile[f"lws_{axis}"] for axis in ("xy" if along_k else "yx"))
-        groups = -(-m // m0) * -(-n // (tile["n0"] * across)) * batches
+        groups = ceil_div(m, m0) * ceil_div(n, tile["n0"] * across) * batches
         most = min(2 * on.info.max_compute_units // groups, k // (2 * tile["k0"] * parts), 256)
         yield tile | {"split_k": max(most, 1)}
 
@@ -112,9 +108,9 @@ def _nanoseconds(product: Product, on: Device, tile: Config, rate: float) -> flo
     """A rough time, given the products that a compute unit makes in a nanosecond."""
     (m, n, k, batches), parts = product.sizes, tile["split_k"]
     rows, columns = tile["m0"] * tile["lws_y"], tile["n0"] * tile["lws_x"]
-    groups = -(-m // rows) * -(-n // columns) * batches * parts
-    waves = -(-groups // on.info.max_compute_units)
-    steps = -(-k // (tile["k0"] * parts)) + 2
+    groups = ceil_div(m, rows) * ceil_div(n, columns) * batches * parts
+    waves = ceil_div(groups, on.info.max_compute_units)
+    steps = ceil_div(k, tile["k0"] * parts) + 2
     adding = (parts > 1) * (4000 + parts * m * n * batches / 250)
     return steps * max(waves * rows * columns * tile["k0"] / rate, _STEP_NANOSECONDS) + adding
 

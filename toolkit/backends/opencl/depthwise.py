@@ -5,6 +5,7 @@ from __future__ import annotations
 from ... import plans
 from ...kernel import Type
 from ...kernel.opencl import OpenCLBuilder
+from ...sizes import ceil_div, floor_power_of_two, round_up
 from .. import depthwise
 from ..access import Run
 from ..operands import Operands
@@ -37,7 +38,7 @@ def _depthwise(
 def _usual_width(channels: int, on: runtime.Device) -> int:
     """A CPU spreads the cost of finding each tap over as many channels as it can."""
     if on.lanes == 1:
-        return min(4, 1 << channels.bit_length() - 1)
+        return min(4, floor_power_of_two(channels))
     fitting = [n0 for n0 in _WIDTHS if n0 <= min(channels, 8 * on.lanes)]
     return min(fitting, key=lambda n0: channels // n0 * (1 + n0 / 24) + channels % n0)
 
@@ -52,7 +53,7 @@ def plan(product: Product, on: runtime.Device, index: Type, chosen: plans.Config
     code = runtime.kernel(on, index, _depthwise, product.shapeless, *details)
     group = int(chosen.get("lws_x", code.group(128)))
     code.check((group, 1))
-    grid = -(-m * -(-n // n0) // group) * group
+    grid = round_up(m * ceil_div(n, n0), group)
     launch = runtime.Launch(code, product.buffers, product.scalars, (grid,), (group,))
     launch.config = {"n0": n0, "lws_x": group}
     launch.space = {"n0": _WIDTHS, "lws_x": sorted({16, 32, 64, 128, 256, group})}

@@ -8,15 +8,16 @@ from ... import plans
 from ...dtypes import Affine, Block, DType, Scalar
 from ...dtypes.scalar import FLOAT16, FLOAT32, SCALARS
 from ...errors import BadConfig
-from ...kernel import F32, I64, U64, Type
+from ...kernel import F32, U64, Type
 from ...kernel.opencl import LOCAL_TABLE_BYTES
+from ...sizes import floor_power_of_two
 from ..access import storage
 from ..blocking import Blocking
 from ..product import Product
 from . import staged
 from .matrices import Reading, in_place, is_aligned, is_decoded, runs_along_k, vector_width
 from .runtime import Device
-from .tile import F16, Arithmetic, Design
+from .tile import F16, Arithmetic, Design, wrapping
 
 # Rounding errors grow with a sum's length.
 _LONGEST_SUM, _FLOAT_CHUNK = 8192, 2048
@@ -35,8 +36,8 @@ def _arithmetic(product: Product, on: Device, config: plans.Config) -> Arithmeti
     # Floats multiply faster than integers, and are exact up to 2**24.
     exact = int(2**24 * max(depth, 1) // max(product.bound, depth, 1))
     if exact < max(256, 2 * config["k0"]):
-        return Arithmetic(U64 if sums == I64 else sums)
-    chunk = min(1 << exact.bit_length() - 1, _FLOAT_CHUNK)
+        return Arithmetic(wrapping(sums))
+    chunk = min(floor_power_of_two(exact), _FLOAT_CHUNK)
     spare = 0 if config["strategy"] == "local" else config["k0"]  # for the tail
     return Arithmetic(F32, (chunk - spare) * (depth > chunk))
 
@@ -112,7 +113,7 @@ def _direct(
 def _staged(product: Product, side: str, held: Scalar, rows: int, config: plans.Config) -> Reading:
     """Vectors of 16 bytes, unless that would leave work-items idle."""
     k0, dtype = config["k0"], product.layouts[side].dtype
-    share = 1 << max(rows * k0 // (config["lws_x"] * config["lws_y"]), 1).bit_length() - 1
+    share = floor_power_of_two(max(rows * k0 // (config["lws_x"] * config["lws_y"]), 1))
     most = staged.VECTOR_BYTES // held.word.itemsize
     if config["reshape_lhs" if side == "a" else "reshape_rhs"]:
         return _reshaped(held, Blocking(_STAGED_ROWS, k0, 1, False, True), min(most, share))

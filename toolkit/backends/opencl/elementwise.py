@@ -11,6 +11,7 @@ import operator
 from ... import plans
 from ...kernel import I64, Value
 from ...kernel.opencl import OpenCLBuilder
+from ...sizes import ceil_div, round_up
 from .. import tiles
 from ..access import Run, coordinates
 from ..elementwise import Step, Work, write_step
@@ -61,12 +62,12 @@ def _by_tiles(on: runtime.Device, work: Work, config: plans.Config) -> runtime.L
 def _by_vectors(on: runtime.Device, work: Work, config: plans.Config) -> runtime.Launch:
     step, lanes, unroll, columns = work.step(), config["lanes"], config["unroll"], work.shape[-1]
     band, rows = _BAND if step.crosses else 1, work.output.size // max(columns, 1)
-    vectors = -(-rows // band) * band * -(-columns // lanes)
+    vectors = round_up(rows, band) * ceil_div(columns, lanes)
     index = runtime.index_type(work.places.values(), vectors * lanes)
     code = runtime.kernel(on, index, _elementwise, step, lanes, unroll, band)
     group = config.setdefault("group", code.group(256))
     code.check((group, 1))
-    grid, scalars = -(-vectors // (group * unroll)) * group, work.scalars() | {"rows": rows}
+    grid, scalars = ceil_div(vectors, group * unroll) * group, work.scalars() | {"rows": rows}
     return runtime.Launch(code, work.buffers(), scalars, (grid,), (group,))
 
 

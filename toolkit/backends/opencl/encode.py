@@ -7,6 +7,7 @@ from typing import Any
 
 from ...kernel import I64
 from ...kernel.opencl import OpenCLBuilder
+from ...sizes import round_up
 from ..encode import Work
 from . import runtime
 
@@ -25,5 +26,5 @@ def plan(device: str, work: Work) -> runtime.Launch:
     on = runtime.device(device)
     code = runtime.kernel(on, I64, _quantize, on.lanes, work.write, *work.args)
     group = code.group(1 if on.lanes > 1 else 32)  # private arrays are large
-    grid, scalars = -(-work.items // group) * group, work.scalars | {"items": work.items}
+    grid, scalars = round_up(work.items, group), work.scalars | {"items": work.items}
     return runtime.Launch(code, work.buffers, scalars, (grid,), (group,))

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from ... import plans
 from ...errors import BadConfig
 from ...kernel import Type
+from ...sizes import ceil_div, cut, round_up
 from ..product import Product
 from . import depthwise, direct, memory, runtime, split, staged, strategies
 from .design import design
-from .sides import Side, cut
+from .sides import Side
 from .tile import Design
 
 _KERNELS = {"vector": direct.gemv, "local": staged.gemm_staged}
@@ -32,7 +33,7 @@ class _Plan(plans.Plan):
         sides = {s: Side(product, s, read, rows) for s, read, rows in readings if read.blocking}
         at_once = min((side.batches_at_once for side in sides.values()), default=batches)
         copies = [s.reshaper.nbytes(*s.part(range(at_once), s.slabs[0])) for s in sides.values()]
-        parts, pitch = config.get("split_k", 1), -(-n // split.LANES) * split.LANES
+        parts, pitch = config.get("split_k", 1), round_up(n, split.LANES)
         self.partial = made.split * parts * batches * m * pitch * product.epilogue.sums.itemsize
         if self.partial > on.info.max_mem_alloc_size:
             raise BadConfig(f"split_k={parts} needs {self.partial:,} bytes, too many for a buffer")
@@ -46,7 +47,7 @@ class _Plan(plans.Plan):
         slabs = [sides[s].slabs if s in sides else [range(all)] for s, all in (("b", n), ("a", m))]
         held: dict[str, tuple[range, range]] = {}
         for some, columns, rows in itertools.product(cut(batches, at_once), *slabs):
-            down, across = -(-len(rows) // tile[0]), -(-len(columns) // tile[1])
+            down, across = ceil_div(len(rows), tile[0]), ceil_div(len(columns), tile[1])
             scalars = common | {"M": rows.stop, "N": columns.stop, "first_batch": some.start}
             scalars |= {"first_m": rows.start, "first_n": columns.start}
             scalars |= {"groups_down": down, "groups_across": across}
@@ -63,7 +64,7 @@ class _Plan(plans.Plan):
             lanes = split.LANES if n % split.LANES == 0 else 1
             code = runtime.kernel(on, index, split.add_parts, product.shapeless, lanes)
             items, size = batches * m * n // lanes, code.group(128)
-            cover = (-(-items // size) * size,), (size,)
+            cover = (round_up(items, size),), (size,)
             self.steps.append(([], runtime.Launch(code, names, common | {"items": items}, *cover)))
 
     def run(self, buffers: tuple[Any, ...]) -> None:

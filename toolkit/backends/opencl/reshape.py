@@ -11,6 +11,7 @@ from ...dtypes.scalar import SCALARS
 from ...kernel import I64, Type, Value
 from ...kernel.opencl import OpenCLBuilder
 from ...layout import Axis, Layout, layout
+from ...sizes import ceil_div, round_up
 from .. import access
 from ..blocking import Blocking
 from ..operands import Operands
@@ -138,13 +139,13 @@ class Reshaper:
             span = max(padded_k, span)
         else:
             code = runtime.kernel(self.on, index, _reshape, product, source, target, height, most)
-        down, along = -(-len(rows) // tall) * tall // height, -(-padded_k // span)
+        down, along = round_up(len(rows), tall) // height, ceil_div(padded_k, span)
         scalars = self.product.scalars | self.scalars("a", batches, rows)
         scalars |= {"M": rows.stop, "first_batch": batches.start, "padded_k": padded_k}
         scalars |= {"items": down * along, "pieces": max(along if source.along_k else down, 1)}
         scalars["span"] = span
         group = code.group(8 if span > most else _GROUP)
-        grid = max(-(-down * along // group), 1) * group, 1, len(batches)
+        grid = max(ceil_div(down * along, group), 1) * group, 1, len(batches)
         buffers = [*access.buffers("a", self.place.dtype), "a_reshaped"]
         return runtime.Launch(code, buffers, scalars, grid, (group, 1, 1), "pack")
 

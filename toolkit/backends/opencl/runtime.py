@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, cast
 
@@ -21,6 +21,7 @@ from ...kernel import I32, I64, Type, Value
 from ...kernel.opencl import OpenCLBuilder
 from ...kernel.pocl import PoclBuilder
 from ...layout import Layout
+from ...sizes import floor_power_of_two
 from .drivers import hardware, rank
 
 _SHORT_REACH = 1 << 27  # elements whose bytes, and whose bits if they are packed, int32 can count
@@ -30,18 +31,12 @@ Timeline: TypeAlias = list[tuple[str, cl.Event]]
 _timelines: ContextVar[tuple[Timeline, ...]] = ContextVar("timelines", default=())
 
 
-@contextmanager
-def timeline() -> Iterator[Timeline]:
+def timeline() -> AbstractContextManager[Timeline]:
     """Collect what this thread enqueues: events labelled "kernel", "pack" or "transfer".
 
     Once an event is complete, `event.profile.end - event.profile.start` is its time in ns.
     """
-    events: Timeline = []
-    before = _timelines.set((*_timelines.get(), events))
-    try:
-        yield events
-    finally:
-        _timelines.reset(before)
+    return plans.collecting(_timelines)
 
 
 def record(label: str, event: cl.Event) -> None:
@@ -172,7 +167,7 @@ class Kernel:
     def group(self, most: int) -> int:
         """The largest power of two of work-items, up to `most`, that the kernel runs in a row."""
         most = min(most, self.largest_group, self.device.info.max_work_item_sizes[0])
-        return 1 << most.bit_length() - 1
+        return floor_power_of_two(most)
 
     def check(self, group: tuple[int, int]) -> None:
         self.device.check(group, self.largest_group)

@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from ...dtypes.scalar import FLOAT16
 from ...errors import BadConfig
+from ...sizes import ceil_div, cut
 from .. import access
 from ..product import Product, keep, shares_batches
 from . import memory, runtime
@@ -18,10 +19,6 @@ from .reshape import Reshaper, as_words
 # A left side, an unrolled window and a decoded weight are reshaped in slabs of about this size.
 SLAB_BYTES = {"cpu": 4 << 20, "gpu": 64 << 20}
 _MOST_GROWTH = 4  # a tensor keeps reshaped copies of up to so many times its own bytes
-
-
-def cut(size: int, step: int) -> list[range]:
-    return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 class Copy(NamedTuple):
@@ -50,7 +47,7 @@ class Side:
         budget = SLAB_BYTES["cpu" if self.reshaper.on.is_cpu else "gpu"]
         tall = math.lcm(reading.blocking.rows * reading.blocking.together, tile_rows)
         line = max(self.reshaper.nbytes(range(1), range(min(tall, self.rows))), 1)
-        lines, most = -(-self.rows // tall), self._most_bytes()
+        lines, most = ceil_div(self.rows, tall), self._most_bytes()
         if line > most:
             raise BadConfig(
                 f"a line of the reshaped operand would take {line:,} bytes, of at most {most:,} "
@@ -62,8 +59,8 @@ class Side:
         whole = line * lines * self.batches
         self.kept = name == "b" and not decoded and whole <= min(_MOST_GROWTH * own + budget, most)
         lines_at_once = lines * self.batches if self.kept else max(min(budget, most) // line, 1)
-        slabs = -(-lines // lines_at_once)
-        self.slabs = cut(self.rows, -(-lines // slabs) * tall)
+        slabs = ceil_div(lines, lines_at_once)
+        self.slabs = cut(self.rows, ceil_div(lines, slabs) * tall)
         self.batches_at_once = batches if self.shared else max(lines_at_once // lines, 1)
 
     def _most_bytes(self) -> int:

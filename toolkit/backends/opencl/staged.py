@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...kernel import Value, Variable
 from ...kernel.opencl import OpenCLBuilder
+from ...sizes import round_up
 from .matrices import Aligned, InPlace, Reading, Reshaped, matrix, vector_width
 from .split import Share
 from .tile import Design, Spread, Tile
@@ -26,7 +27,7 @@ class Shelf(NamedTuple):
     @property
     def pitch(self) -> int:
         """The padding spreads a transposing store over the banks."""
-        return -(-self.rows // 4) * 4 + 4
+        return round_up(self.rows, 4) + 4
 
     @property
     def size(self) -> int:

@@ -170,6 +170,14 @@ def test_sums_of_codes_never_wrap_whatever_their_scale():
         tk.matmul(large, large, dtype="int64")
 
 
+def test_int64_sums_at_their_limits():
+    assert tk.matmul(np.int64([2**63 - 1]), np.int64([1])).item() == 2**63 - 1
+    assert tk.matmul(np.int64([2**50 + 1, 2**50]), np.int64([2**40, -(2**40)])).item() == 2**40
+    for options in ({}, {"activation": "relu"}):
+        with pytest.raises(OverflowError):  # float64 makes 0 of this 2**68
+            tk.matmul(np.int64([2**62 + 256, 2**62]), np.int64([2**60, -(2**60)]), **options)
+
+
 def test_a_long_vector_keeps_no_padded_copy():
     v = tk.asarray(np.full(2**22, 3, "i1"))
     assert tk.matmul(v, v, dtype="int64").item() == 9 * 2**22

@@ -10,7 +10,7 @@ from products import BOUNDS, error, guarded, operand, wide
 
 import toolkit as tk
 from toolkit import plans
-from toolkit.backends.cpu import jit, matmul, pool, runtime, schemes
+from toolkit.backends.cpu import defaults, jit, pool, runtime, schemes
 from toolkit.backends.cpu.defaults import configure
 from toolkit.backends.cpu.gemm import gemm
 from toolkit.dtypes import Block
@@ -138,7 +138,7 @@ def test_a_tall_matrix_by_itself_takes_little_room():
 
 
 def test_a_long_product_goes_in_rounds(monkeypatch):
-    monkeypatch.setattr(matmul, "_PRODUCTS_PER_ROUND", 1)
+    monkeypatch.setattr(defaults, "_PRODUCTS_PER_ROUND", 1)
     rng, config = np.random.default_rng(0), {"mc": 7, "nc": 16, "threads": 2}
     x, w = operand(rng, "float32", (41, 33)), operand(rng, "float32", (83, 33))
     check(x, w, "highest", config)
@@ -190,12 +190,32 @@ def test_the_bounds_hold_at_the_longest_depth(precision):
         check(operand(rng, "float32", (rows, 16384)), operand(rng, weight, (48, 16384)), precision)
 
 
-@pytest.mark.parametrize("scale", [1e-30, 1e-18, 1e18, 1e30])
+@pytest.mark.parametrize("scale", [1e-30, 1e-18, 1e18, 1e35])
 @pytest.mark.parametrize("weight", ["float32", "q4_0"])
 def test_fast_products_at_any_scale(weight, scale):
     rng = np.random.default_rng(0)
     x = tk.asarray(rng.standard_normal((30, 544), "f4") * np.float32(scale))
     check(x, operand(rng, weight, (17, 544)), "fast")
+
+
+def test_a_zero_point_adds_no_bias():
+    rng = np.random.default_rng(0)
+    x, w = np.abs(rng.standard_normal((8, 4096), "f4")), rng.standard_normal((64, 4096), "f4")
+    w[0, :2] = 100, -130
+    for rows in (1, 8):
+        check(tk.asarray(x[:rows]), tk.quantize(w, "uint8"), "highest")
+
+
+def test_a_block_format_of_eight_bits_a_value():
+    rng, form = np.random.default_rng(0), tk.block_format(bits=6, group=16, offset=True)
+    assert form.bits == 8
+    check(operand(rng, "float32", (1, 32)), operand(rng, form, (2, 32)), "highest")
+
+
+def test_the_config_of_long_sums_can_be_passed_back():
+    rng = np.random.default_rng(0)
+    x, w = operand(rng, "float32", (9, 20001)), operand(rng, tk.affine("int8", axis=0), (17, 20001))
+    check(x, w, "fast", plan_of(x, w, precision="fast").config)
 
 
 def test_aligned_vectors_do_not_overflow_rounded_sums():

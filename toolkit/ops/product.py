@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -9,13 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .. import backends, plans
-from ..backends.access import storage
 from ..backends.product import Product, Window, shares_batches
 from ..dtypes import Affine, DType, Scalar
 from ..dtypes import dtype as as_dtype
 from ..dtypes.scalar import FLOAT64
 from ..errors import BadType, BadValue, Overflow
-from ..kernel import I8
+from ..kernel import F64, I8
 from ..layout import Layout, Shape, broadcasts, coalesce, contiguous
 from ..tensor import Tensor
 from . import cast, elementwise, outputs
@@ -46,15 +47,18 @@ class _Call(NamedTuple):
     allocate: Callable[[str, int], Any]
 
 
+def _is_int8(dtype: DType) -> bool:
+    return (dtype.storage if type(dtype) is Affine else dtype).name == "int8"
+
+
 def _owner(weight: Tensor) -> _Owner:
     """Models made for AVX2 keep to 7 bits, on which its byte product cannot saturate."""
     kept, place = weight.packed, weight.layout
-    if kept is None or place.dtype.bits != 8 or place.device != "cpu":
+    if kept is None or not _is_int8(place.dtype) or place.device != "cpu":
         return kept is not None, False
     if (seven_bits := kept.get("seven bits")) is None:
         codes = weight.buffers[0].view(I8)
-        fits = codes.min(initial=0) >= -64 and codes.max(initial=0) <= 64
-        seven_bits = kept["seven bits"] = np.bool_(fits and storage(place.dtype).name == "int8")
+        seven_bits = kept["seven bits"] = -64 <= codes.min(initial=0) <= codes.max(initial=0) <= 64
     return True, bool(seven_bits)
 
 
@@ -193,9 +197,11 @@ def run(
         elif launch_with_flag(plan, buffers, place.device, NO_FAILURE, right.packed):
             raise _failure(result.dtype)
         if typing.may_wrap:
-            rest = alpha, beta, None, "float64", "highest", "float", None, None
-            real = None if bias is None else cast.astype(bias, "float64")
-            _refuse_wrapped(run(arranger, geometry, _in_steps(a), _in_steps(b), real, *rest))
+            again = functools.partial(_again, arranger, geometry, alpha, beta)
+            if formula is None:
+                _refuse_wrapped(result, again, a, b, bias, alpha * plan.problem.sizes[2] ** 2)
+            else:
+                again(a, b, bias, "int64")
         if (
             type(dtype) is Scalar
             and dtype.is_packed
@@ -260,7 +266,23 @@ def _in_steps(x: Tensor) -> Tensor:
     return Tensor(dtype, x.layout, (x.buffers[0], *scale_buffers(dtype, x.device)), None)
 
 
-def _refuse_wrapped(estimate: Tensor) -> None:
-    """Sums that wrap on the way are right in the end, if the result itself fits."""
-    if np.abs(estimate.numpy()).max() >= 2.0**63 * (1 - 2.0**-32):
+def _again(
+    arranger: Any, geometry: Any, alpha: float, beta: float, a: Any, b: Any, bias: Any, dtype: str
+) -> Tensor:
+    """The product with no activation."""
+    return run(
+        arranger, geometry, a, b, bias, alpha, beta, None, dtype, "highest", "float", None, None
+    )
+
+
+def _refuse_wrapped(
+    result: Tensor, again: Callable[..., Tensor], a: Tensor, b: Tensor, bias: Any, growth: float
+) -> None:
+    """Sums that wrap on the way are right in the end if the result fits, which float64 can tell."""
+    a, b, real = _in_steps(a), _in_steps(b), None if bias is None else cast.astype(bias, "float64")
+    wrapped = np.abs(again(a, b, real, "float64").numpy() - result.numpy()).max() >= 2.0**63
+    if max(a.dtype.bits, b.dtype.bits) > 32 or abs(growth) >= 2**48:  # unless its errors are huge
+        largest = (np.abs(x.numpy().astype(F64)).max(initial=0) for x in (a, b))
+        wrapped |= math.prod(largest) * abs(growth) >= 2.0**114
+    if wrapped:
         raise Overflow("a sum does not fit int64; ask for dtype='float64'")

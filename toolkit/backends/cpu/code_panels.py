@@ -55,6 +55,7 @@ class CodePanel(Panel):
     block_parts: tuple[Part, ...]
     group_parts: tuple[Part, ...]
     top: int = 255  # no code is larger
+    centred: bool = False  # whether the offset counts in levels, as a zero point does
 
     @property
     def step(self) -> int:
@@ -129,7 +130,10 @@ class CodePanel(Panel):
             codes = self.codes(panel, at, quad)
             for byte in range(4):
                 level = levels.decode(codes >> 8 * byte & 255)
-                yield level * scale if offset is None else k.mad(level, scale, offset)
+                if offset is None or self.centred:  # a rounded offset would bias every weight alike
+                    yield (level if offset is None else level + offset) * scale
+                else:
+                    yield k.mad(level, scale, offset)
 
     @functools.cached_property
     def integers(self) -> Integers | None:
@@ -152,6 +156,7 @@ class CodePanel(Panel):
         """A value is `byte * scale + offset`, or without an offset, `(byte - bias) * scale`."""
         assert self.integers
         scale, offset = self.scales(panel, at, group)
+        offset = offset * scale if offset is not None and self.centred else offset
         scale = scale * self.integers.step if self.integers.step != 1 else scale
         if offset is not None and self.integers.bias:
             offset -= scale * self.integers.bias
@@ -213,7 +218,7 @@ def _read_part(source: Source, part: Part, run: Run) -> Value:
     if isinstance(dtype, Affine):
         scale, zero_point = b.scales(Run(run.at))
         if zero_point is not None and "offset" in part.name:
-            return ((dtype.storage.min - zero_point).cast(F32) * scale).view(I32)
+            return (dtype.storage.min - zero_point).cast(F32).view(I32)
         return scale.view(I32)
     assert isinstance(dtype, Block)
     code, levels = dtype.read(part.name, b.data, b.index(run.at)), getattr(dtype, part.name).levels
@@ -244,8 +249,9 @@ def _panel(dtype: DType, lanes: int, group: int) -> CodePanel:
         parts, codes = _float_parts(not dtype.symmetric), dtype.storage
         levels = Uniform(-codes.min if dtype.symmetric else 0)
         if group % UNIT:
-            return CodePanel(lanes, codes.bits, levels, UNIT, 16, (), parts)
-        return CodePanel(lanes, codes.bits, levels, min(group & -group, 256), UNIT, parts, ())
+            return CodePanel(lanes, codes.bits, levels, UNIT, 16, (), parts, centred=True)
+        span = min(group & -group, 256)
+        return CodePanel(lanes, codes.bits, levels, span, UNIT, parts, (), centred=True)
     assert isinstance(dtype, Block)
     names = [n for n in ("scale", "offset", "group_scale", "group_offset") if getattr(dtype, n)]
     whole_units = dtype.block_size % UNIT == 0

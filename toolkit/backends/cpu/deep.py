@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from ... import plans
 from ...dtypes.scalar import SCALARS
@@ -25,6 +25,7 @@ from . import runtime
 _SHORTEST_SLAB, _FEWEST_SLABS = 4096, 4
 _WIDE_WEIGHT = 256  # columns, which a weight that stays packed shares out between threads
 _SUMS_PER_THREAD = 50_000
+Build: TypeAlias = Callable[[Product, plans.Config], plans.Plan]
 
 
 def _slab(product: Product) -> int:
@@ -64,23 +65,24 @@ def _add_slabs(k: LLVMBuilder, product: Shapeless, type: Type) -> None:
 
 
 class Plan(plans.Plan):
-    def __init__(self, product: Product, build: Callable[[Product], plans.Plan]) -> None:
+    def __init__(self, product: Product, config: plans.Config, build: Build) -> None:
         (m, _, k, batches), slab, out = product.sizes, _slab(product), product.out
         (whole, rest), bound = divmod(k, slab), product.bound / k * slab
         type = I32 if bound < 2**31 else product.epilogue.sums
         slabs, epilogue = whole + (rest > 0), Epilogue(type, False, None, "float", False)
         partial = contiguous(SCALARS[type.name], (slabs, *out.shape), out.device)
 
-        def part(first: int, count: int, length: int) -> plans.Plan:
+        def part(first: int, count: int, length: int, config: plans.Config) -> plans.Plan:
             a, b = (_slabs(x, first * slab, count, length) for x in (product.a, product.b))
             axes = partial.axes[0]._replace(size=count), *partial.axes[1:]
             sums = layout(partial.dtype, axes, first * out.size, out.device)
-            return build(
-                replace(product, a=a, b=b, out=sums, bias=None, epilogue=epilogue, bound=bound)
-            )
+            plain = replace(product, bias=None, epilogue=epilogue, bound=bound)
+            return build(replace(plain, a=a, b=b, out=sums), config)
 
-        self._parts = [part(0, whole, slab)] + ([part(whole, 1, rest)] if rest else [])
+        self._parts = [part(0, whole, slab, config)]
         self.config, self.space = self._parts[0].config, self._parts[0].space
+        if rest:  # its length may not suit the config
+            self._parts.append(part(whole, 1, rest, {"threads": self.config["threads"]}))
         self._nbytes = partial.nbytes
         self._inputs = sum(len(access.buffers("", x.dtype)) for x in (product.a, product.b))
         code = runtime.kernel(_add_slabs, product.shapeless, type)

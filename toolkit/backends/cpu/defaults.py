@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from ...kernel.isa import Isa
@@ -12,6 +13,7 @@ from . import schemes, simd
 from .panels import SPAN
 
 _CYCLES_PER_THREAD = 6000  # less work does not repay the hand-off
+_PRODUCTS_PER_ROUND = 1 << 35
 _ROW_BLOCK_BYTES = 4 << 20
 
 
@@ -75,6 +77,12 @@ def _threads(product: Product, isa: Isa, family: str, most: int) -> int:
     packing = m * (n + k) // 8 + (0 if product.keeps else n * k // 4)
     cycles = batches * (max(m, 3) * n * k // per_cycle + packing + 200)
     return max(min(most, cycles // _CYCLES_PER_THREAD), 1)
+
+
+def rounds(product: Product, threads: int) -> int:
+    """How many parts make a product's work last under a second each."""
+    slowness = 16 if product.epilogue.sums.itemsize == 8 else 1
+    return slowness * math.prod(product.sizes) // (threads * _PRODUCTS_PER_ROUND) + 1
 
 
 def _blocks(product: Product, isa: Isa, ready: bool, streams: bool, config: Config) -> Config:

@@ -208,7 +208,8 @@ class ScaledShorts(Pairs):
     def settled(self, totals: Value, row: Pointer, panel: Pointer) -> Value:
         columns = column_totals(panel, totals.lanes)
         steps = self.uncrossed(totals, row.view(I32)[SPAN // 2 + 1], columns).cast(F32)
-        return steps * row.view(F32)[SPAN // 2] * self.panel.scales(panel).load(0, totals.lanes)
+        k, a, b = totals.k, row.view(F32)[SPAN // 2], self.panel.scales(panel).load(0, totals.lanes)
+        return steps * k.min(a, b) * k.max(b, a)  # in this order, only a result can overflow
 
 
 @dataclass(frozen=True)

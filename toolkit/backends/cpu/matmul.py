@@ -24,7 +24,6 @@ from .workspace import odd_lines
 
 _MOST_GROWTH = 8  # a weight's storage, times this, bounds one large packed copy
 _BAND_BYTES = 8192  # of the rows that share the divisions of a requantization
-_PRODUCTS_PER_ROUND = 1 << 35  # for each thread: under a second
 _SPECIAL = {"direct": direct, "winograd": winograd}  # families with a driver of their own
 _IGNORED = np.zeros(1, U8)
 
@@ -75,7 +74,7 @@ class _Gemm(plans.Plan):
         scalars, sizes, threads = self._scalars, self.product.sizes, self.config["threads"]
         code = runtime.kernel(gemm, self.product.shapeless, self.scheme)
         tasks = sizes[3] * scalars["row_blocks"] * scalars["column_blocks"]
-        rounds = math.prod(sizes) // (threads * _PRODUCTS_PER_ROUND) + 1
+        rounds = defaults.rounds(self.product, threads)
         return runtime.Job(code, self._names, scalars, tasks, threads, rounds)
 
     @functools.cached_property
@@ -125,7 +124,7 @@ def plan(product: Product, config: plans.Config) -> plans.Plan:
     if product.window and product.window.depthwise:
         return depthwise.Plan(product, config)
     if deep.applies(product, config):
-        return deep.Plan(product, lambda slabs: plan(slabs, config))
+        return deep.Plan(product, config, plan)
     isa, family = runtime.isa(), config.get("family")
     special = {name: kind for name, kind in _SPECIAL.items() if kind.applies(product, isa)}
     for name, kind in special.items():

@@ -216,7 +216,8 @@ class Plan(plans.Plan):
         code = runtime.kernel(_kernel, product.shapeless, family, mr, ragged)
         self._names = [*product.buffers, "packed", "workspace"]
         tasks = ceil_div(squares, mc) * ceil_div(n, nc)
-        self._job = runtime.Job(code, self._names, self._scalars, tasks, threads)
+        rounds = defaults.rounds(product, threads)
+        self._job = runtime.Job(code, self._names, self._scalars, tasks, threads, rounds)
 
     def _pack(self, tensors: tuple[Any, ...]) -> Any:
         lanes = self._family.panel.lanes

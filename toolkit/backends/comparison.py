@@ -8,16 +8,16 @@ from ..dtypes import Scalar
 from ..kernel import F64, U8, U64, Builder, Value
 from ..kernel.value import unsigned
 from ..sizes import ceil_div
-from .items import Work
+from .items import Items
 
 SEGMENT = 8192
 RESULTS = 8  # float64 numbers for each segment
 
 
-def comparing(got: Scalar, want: Scalar, size: int) -> Work:
+def comparing(got: Scalar, want: Scalar, size: int) -> Items:
     """The buffer "steps" holds a factor for all values, then a relative and a least step."""
     buffers, items = ["out", "steps", "got", "want"], ceil_div(size, SEGMENT)
-    return Work(measure, (got, want), items, SEGMENT // 2, buffers, {"size": size})
+    return Items(measure, (got, want), items, SEGMENT // 2, buffers, {"size": size})
 
 
 def _apart(got: Value, want: Value) -> list[Value]:

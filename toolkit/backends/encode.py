@@ -22,13 +22,13 @@ from ..layout import Layout
 from ..sizes import ceil_div, floor_power_of_two
 from . import access
 from .access import Access, Form, Run, coordinates, sizes
-from .items import Work, arguments
+from .items import Items, arguments
 
 NO_FAULT = np.iinfo(I64).max
 _SETS = 4  # of blocks in an item of `encode_bytes`, so that their divisions overlap
 
 
-def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -> Work:
+def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -> Items:
     """`inputs` are the values, and their importance if there is any."""
     (scalars, buffers), blocks = arguments(inputs), inputs[0].size // format.block_size
     closed = format.rule is not None and (effort == 0 or effort == 1 == len(inputs))
@@ -40,9 +40,9 @@ def encoding(format: Block, effort: int, inputs: Sequence[Layout], lanes: int) -
         items = ceil_div(source.shape[0], lanes) * (blocks // source.shape[0])
     elif closed and lanes > 1 and _has_plain_bytes(format):
         items, form = ceil_div(items, _SETS), access.form(source)
-        return Work(encode_bytes, (format, form), items, cost * _SETS, buffers, scalars)
+        return Items(encode_bytes, (format, form), items, cost * _SETS, buffers, scalars)
     args = format, None if closed else effort, across, *map(access.form, inputs)
-    return Work(encode, args, items, cost, buffers, scalars)
+    return Items(encode, args, items, cost, buffers, scalars)
 
 
 def is_transposed(layout: Layout) -> bool:

@@ -10,7 +10,7 @@ from ..plans import Plan, Problem
 from . import access, module
 
 
-class Work(NamedTuple):
+class Items(NamedTuple):
     """`items` independent runs of `write(k, item, lanes, *args)`, which every backend can plan."""
 
     write: Callable[..., None]
@@ -35,11 +35,11 @@ def arguments(
 
 def device_lanes(device: str) -> int:
     """How many lanes an item has there."""
-    return module(device, "encode").lanes(device)
+    return module(device, "items").lanes(device)
 
 
-def planned(work: Work, problem: Problem) -> Plan:
+def planned(work: Items, problem: Problem) -> Plan:
     """Such a plan has no parameters, so nothing that was tuned applies."""
-    plan = module(problem.device, "encode").plan(problem.device, work)
+    plan = module(problem.device, "items").plan(problem.device, work)
     plan.problem = problem
     return plan

@@ -14,7 +14,7 @@ from ..layout import Layout, Shape
 from ..sizes import ceil_div
 from . import access
 from .access import Access, Form, Run, coordinates
-from .items import Work, arguments
+from .items import Items, arguments
 from .statistics import squared_error, trials
 
 MOST_VALUES = 512  # to a scale
@@ -23,7 +23,7 @@ _TINY, _HUGE = float(np.finfo(F32).tiny), float(np.finfo(F32).max)
 
 def searching(
     search: str, dtype: Affine, inputs: Sequence[Layout], spans: Shape, lanes: int
-) -> Work:
+) -> Items:
     """`inputs` are the values and perhaps their importance. A box of `spans` shares a scale."""
     scales = [size // span for size, span in zip(inputs[0].shape, spans, strict=True)]
     scalars = {"scales": math.prod(scales), "count": math.prod(spans)}
@@ -32,7 +32,7 @@ def searching(
     given, names = arguments(inputs)
     scalars, buffers = scalars | given, ["out", "first", "second", *names]
     args = search, dtype, tuple(span > 1 for span in spans), *map(access.form, inputs)
-    return Work(
+    return Items(
         fit, args, ceil_div(scalars["scales"], lanes), 50 * scalars["count"], buffers, scalars
     )
 

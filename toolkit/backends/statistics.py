@@ -17,14 +17,14 @@ from ..layout import Layout
 from ..sizes import ceil_div
 from . import access
 from .access import Access, Form, Run, coordinates, sizes
-from .items import Work, arguments
+from .items import Items, arguments
 
 EXTREMES = ("bounds", "neighbours")  # a least and a greatest; the other statistics are sums
 
 
 def measuring(
     statistic: str, dtype: Affine, inputs: Sequence[Layout], scales: Layout, length: int, lanes: int
-) -> Work:
+) -> Items:
     """`inputs` are the values and perhaps their importance; `scales` lays out tables over them."""
     *outer, row = scales.shape
     segments = ceil_div(row, length)
@@ -38,7 +38,7 @@ def measuring(
         outer[-1] = scalars[f"size{len(outer)}"] = ceil_div(outer[-1], lanes)
         scalars[f"size{len(outer) - 1}"] = segments  # items follow each other along memory
     args = statistic, dtype, axis, *map(access.form, inputs)
-    return Work(measure, args, math.prod(outer) * segments, 10 + length // 8, buffers, scalars)
+    return Items(measure, args, math.prod(outer) * segments, 10 + length // 8, buffers, scalars)
 
 
 def trials(symmetric: bool) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import backends, plans
-from ..backends.items import Work, device_lanes, planned
+from ..backends.items import Items, device_lanes, planned
 from ..backends.short_fits import MOST_VALUES, searching
 from ..backends.statistics import EXTREMES, measuring, trials
 from ..dtypes import Affine
@@ -80,7 +80,7 @@ def _floats(keys: np.ndarray) -> np.ndarray:
     return np.copysign(abs(keys).astype(I32).view(F32), keys, dtype=F64)
 
 
-def _fitting_plan(work: Work, name: str, dtype: Affine, values: Layout) -> plans.Plan:
+def _fitting_plan(work: Items, name: str, dtype: Affine, values: Layout) -> plans.Plan:
     signature, size, device = f"{name} of {values.dtype} for {dtype}", values.size, values.device
     return planned(work, plans.Problem("fit", signature, (size,), device, size, values.nbytes))
 

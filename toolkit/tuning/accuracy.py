@@ -11,7 +11,7 @@ import numpy as np
 from .. import plans
 from ..backends.access import storage
 from ..backends.comparison import RESULTS, comparing
-from ..backends.cpu import encode
+from ..backends.cpu import items
 from ..dtypes import Affine, DType, Scalar
 from ..errors import BadValue
 from ..ops.storage import borrow, copied
@@ -57,7 +57,7 @@ def _flat(tensor: Tensor) -> Tensor:
 @plans.cached
 def _plan(got: DType, want: DType, size: int) -> tuple[plans.Plan, int]:
     work = comparing(storage(got), storage(want), size)
-    return encode.plan("cpu", work), work.items
+    return items.plan("cpu", work), work.items
 
 
 @np.errstate(all="ignore")

@@ -15,7 +15,7 @@ from ...layout import Layout
 from ...sizes import ceil_div
 from .. import access
 from ..access import Form, sizes
-from ..items import Work, arguments
+from ..items import Items, arguments
 from .grids import BlockGrid, FixedGrid
 from .rows import Rows
 
@@ -24,14 +24,14 @@ _SWEEPS = (0, 2, 5)
 
 def calibrating(
     values: Layout, grid: Layout, effort: int, run: int, rows: range, lanes: int
-) -> Work:
+) -> Items:
     """`grid` lays out the result. Unless that has blocks, "out" receives float32 values."""
     scalars, tensors = arguments([values, grid], ["values", "grid"])
     scalars |= {"first": rows.start, "last": rows.stop - 1, "columns": values.shape[-1]}
     scalars |= sizes(values) | {"sweeps": _SWEEPS[effort]}
     buffers = ["out", "scratch", "order", "costs", "factor", "hessian", *tensors, "fault"]
     args = effort if isinstance(grid.dtype, Block) else 0, run, *map(access.form, (values, grid))
-    return Work(
+    return Items(
         calibrate, args, ceil_div(len(rows), lanes), values.shape[-1] ** 2, buffers, scalars
     )
 

@@ -10,7 +10,7 @@ import numpy as np
 from ... import plans
 from ...kernel.eager import EagerBuilder
 from ...sizes import cut
-from ..items import Work
+from ..items import Items
 
 _CHUNK = 2048
 
@@ -20,7 +20,7 @@ def lanes(device: str) -> int:
 
 
 class _Interpreted(plans.Plan):
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Items) -> None:
         self.work, self.config, self.space = work, {}, {}
 
     @np.errstate(all="ignore")
@@ -36,5 +36,5 @@ class _Interpreted(plans.Plan):
         return inspect.getsource(self.work.write)
 
 
-def plan(device: str, work: Work) -> plans.Plan:
+def plan(device: str, work: Items) -> plans.Plan:
     return _Interpreted(work)

@@ -1,4 +1,4 @@
-"""Runs the quantizers' work-items on an OpenCL device."""
+"""Runs work-items on an OpenCL device."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from ...kernel import I64
 from ...kernel.opencl import OpenCLBuilder
 from ...sizes import round_up
-from ..encode import Work
+from ..items import Items
 from . import runtime
 
 
@@ -16,15 +16,15 @@ def lanes(device: str) -> int:
     return runtime.device(device).lanes
 
 
-def _quantize(k: OpenCLBuilder, lanes: int, write: Callable[..., None], *args: Any) -> None:
+def _items(k: OpenCLBuilder, lanes: int, write: Callable[..., None], *args: Any) -> None:
     item = k.work_item()
     with k.when(item < k.parameter("items")):
         write(k, item, lanes, *args)
 
 
-def plan(device: str, work: Work) -> runtime.Launch:
+def plan(device: str, work: Items) -> runtime.Launch:
     on = runtime.device(device)
-    code = runtime.kernel(on, I64, _quantize, on.lanes, work.write, *work.args)
+    code = runtime.kernel(on, I64, _items, on.lanes, work.write, *work.args)
     group = code.group(1 if on.lanes > 1 else 32)  # private arrays are large
     grid, scalars = round_up(work.items, group), work.scalars | {"items": work.items}
     return runtime.Launch(code, work.buffers, scalars, (grid,), (group,))

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...kernel.llvm import LLVMBuilder
 from ...sizes import ceil_div
-from ..items import Work
+from ..items import Items
 from . import runtime
 
 _TASK_NANOSECONDS, _ROUND_NANOSECONDS = 8000, 10**8
@@ -23,7 +23,7 @@ def _items(k: LLVMBuilder, write: Callable[..., None], *args: Any) -> None:
         write(k, item, k.isa.lanes, *args)
 
 
-def plan(device: str, work: Work) -> runtime.Job:
+def plan(device: str, work: Items) -> runtime.Job:
     per_task = ceil_div(_TASK_NANOSECONDS, work.cost)
     scalars = work.scalars | {"items": work.items, "per_task": per_task}
     code, tasks = runtime.kernel(_items, work.write, *work.args), ceil_div(work.items, per_task)

@@ -12,9 +12,9 @@ import numpy as np
 from ..errors import BadType, BadValue
 from ..kernel import F32
 from .block import Block, Number
-from .fields import Bits, Field, Joined, Word
-from .formats import E8M0
-from .levels import Codebook, Floats, Levels, Uniform
+from .fields import Bits, Field, Joined
+from .formats import E8M0, floating
+from .levels import Codebook, Levels, Uniform
 from .names import dtype, is_taken
 from .scalar import SCALARS
 
@@ -108,7 +108,4 @@ def _planes(start: int, bits: int, group: int) -> Field:
 
 
 def _float(type: str, at: int) -> Number:
-    if type == "e8m0":
-        return Number(Bits(at, 8), E8M0)
-    fields = {8: Bits(at, 8), 16: Word(at), 32: Joined(Word(at), Word(at + 2))}
-    return Number(fields[SCALARS[type].bits], Floats(SCALARS[type]))
+    return Number(Bits(at, 8), E8M0) if type == "e8m0" else floating(SCALARS[type], at)

@@ -7,15 +7,17 @@ from typing import Any
 from .block import Block, Number
 from .fields import Bits, Field, Halves, Joined, Trits, Word
 from .levels import Codebook, Floats, Levels, Uniform
-from .scalar import FLOAT16, FLOAT32, SCALARS
+from .scalar import FLOAT16, FLOAT32, SCALARS, Scalar
+
+
+def floating(scalar: Scalar, offset: int) -> Number:
+    """One float of 8, 16 or 32 bits."""
+    fields = {8: Bits(offset, 8), 16: Word(offset), 32: Joined(Word(offset), Word(offset + 2))}
+    return Number(fields[scalar.bits], Floats(scalar))
 
 
 def half(offset: int) -> Number:
-    return Number(Word(offset), Floats(FLOAT16))
-
-
-def _single(offset: int) -> Number:
-    return Number(Joined(Word(offset), Word(offset + 2)), Floats(FLOAT32))
+    return floating(FLOAT16, offset)
 
 
 def _integers(field: Field, bias: float = 0, step: float = 1) -> Number:
@@ -98,7 +100,7 @@ FORMATS = (
         group_scale=_signed_bytes(192, reach=128), group=16, ggml_type=14,
     ),
     Block(
-        "q8_k", 256, 292, _signed_bytes(4), _single(0),
+        "q8_k", 256, 292, _signed_bytes(4), floating(FLOAT32, 0),
         ggml_type=15, rule="reciprocal", sums=_integers(Word(260)),
     ),
     Block("iq4_nl", 32, 18, Number(Bits(2, 4, 16), _NONLINEAR), half(0), ggml_type=20),
@@ -124,5 +126,8 @@ FORMATS = (
     _microscaling("mxfp6", _SIX_BITS, Floats(SCALARS["float6_e2m3fn"])),
     _microscaling("mxfp6_e3m2", _SIX_BITS, Floats(SCALARS["float6_e3m2fn"])),
     _microscaling("mxint8", *_signed_bytes(1, step=2**-6)),
-    Block("nf4", 64, 36, Number(Bits(4, 4, 32), _NORMAL_QUANTILES), _single(0), rule="magnitude"),
+    Block(
+        "nf4", 64, 36, Number(Bits(4, 4, 32), _NORMAL_QUANTILES), floating(FLOAT32, 0),
+        rule="magnitude",
+    ),
 )  # fmt: skip

@@ -33,18 +33,7 @@ def _unary(name: str, doc: str) -> Function:
 
 
 def _binary(name: str, doc: str) -> Function:
-    formula = single(name, 2)
-
-    def function(
-        a: Any, b: Any, *, dtype: Any = None, out: Any = None, config: Config = None
-    ) -> Any:
-        return apply(formula, (a, b), dtype, out, config)
-
-    return _named(function, name, doc)
-
-
-def _comparison(name: str, doc: str) -> Function:
-    formula = single(name, 2)
+    formula, compares = single(name, 2), OPERATIONS[name].rule == "compare"
 
     def function(
         a: Any, b: Any, *, dtype: Any = None, out: Any = None, config: Config = None
@@ -52,7 +41,7 @@ def _comparison(name: str, doc: str) -> Function:
         try:
             return apply(formula, (a, b), dtype, out, config)
         except Overflow:  # an integer beyond the other operand's range compares as infinity does
-            if type(a) is type(b):
+            if not compares or type(a) is type(b):
                 raise
             far = [(math.inf if x > 0 else -math.inf) if type(x) is int else x for x in (a, b)]
             return apply(formula, far, dtype, out, config)
@@ -71,12 +60,12 @@ maximum = _binary("maximum", "The larger operand; NaN if either is.")
 minimum = _binary("minimum", "The smaller operand; NaN if either is.")
 fmax = _binary("fmax", "The larger operand, ignoring a NaN.")
 fmin = _binary("fmin", "The smaller operand, ignoring a NaN.")
-equal = _comparison("equal", "`a == b`.")
-not_equal = _comparison("not_equal", "`a != b`.")
-less = _comparison("less", "`a < b`.")
-less_equal = _comparison("less_equal", "`a <= b`.")
-greater = _comparison("greater", "`a > b`.")
-greater_equal = _comparison("greater_equal", "`a >= b`.")
+equal = _binary("equal", "`a == b`.")
+not_equal = _binary("not_equal", "`a != b`.")
+less = _binary("less", "`a < b`.")
+less_equal = _binary("less_equal", "`a <= b`.")
+greater = _binary("greater", "`a > b`.")
+greater_equal = _binary("greater_equal", "`a >= b`.")
 isnan = _unary("isnan", "Whether `x` is NaN.")
 logical_and = _binary("logical_and", "Whether neither operand is zero.")
 logical_or = _binary("logical_or", "Whether either operand is not zero.")

@@ -140,7 +140,7 @@ def test_a_tall_matrix_by_itself_takes_little_room():
 def test_a_long_product_goes_in_rounds(monkeypatch):
     monkeypatch.setattr(defaults, "_PRODUCTS_PER_ROUND", 1)
     rng, config = np.random.default_rng(0), {"mc": 7, "nc": 16, "threads": 2}
-    x, w = operand(rng, "float32", (41, 33)), operand(rng, "float32", (83, 33))
+    x, w = operand(rng, "float32", (141, 33)), operand(rng, "float32", (283, 33))
     check(x, w, "highest", config)
     rounds, runner = [], pool.runner()
     monkeypatch.setattr(pool, "runner", lambda: lambda *args: rounds.append(runner(*args)))

@@ -108,7 +108,10 @@ def _merged(place: Layout, axes: Sequence[Axis]) -> Axis | None:
 def _as_matrix(place: Layout) -> Layout:
     rows = _merged(place, place.axes[:-1])
     if rows is None:
-        raise BadValue("a convolution's bias and output scales vary by channel, or by every axis")
+        raise BadValue(
+            "a convolution's bias and output scales vary by channel alone, or else by every axis "
+            "and contiguously"
+        )
     return place.with_axes([rows, place.axes[-1]])
 
 

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -159,6 +159,25 @@ def test_timings_on_one_host_never_overlap(tmp_path):
         runs = tk.sweep(logging_call(tmp_path), space={"n": range(6)}, executor=executor)
     assert list(runs.table.status) == ["ok"] * 6 and all(runs.table.host)
     assert_timings_are_alone(tmp_path)
+
+
+def test_a_sharer_leaves_while_another_waits_behind_a_second_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+    def share(entered, leave):
+        with host.host_lock(alone=False, pause=nullcontext):
+            entered.set()
+            leave.wait(60)
+
+    inside, leave = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(2) as pool, open(tmp_path / f"toolkit-{os.getuid()}.turn", "w") as turn:
+        first = pool.submit(share, inside, leave)
+        assert inside.wait(60)
+        fcntl.flock(turn, fcntl.LOCK_EX)  # as a process does whose timing waits for the first
+        pool.submit(share, threading.Event(), leave)
+        until(host._entering.locked)
+        leave.set()
+        assert first.exception(20) is None
 
 
 def test_a_timing_freezes_a_worker_that_compiles_and_stops_its_clock():

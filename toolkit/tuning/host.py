@@ -22,12 +22,13 @@ class Cancelled(Exception):
 
 inside = ContextVar("inside", default=False)  # a trial, which already has its turn
 _entering = threading.Lock()  # held for the whole of a timing, and by a sharer while it enters
+_pausing = threading.Lock()  # held by a timing alone, so that a sharer can leave while one enters
 _pausable: dict[IO[bytes], Pause] = {}
 
 
 def _forget() -> None:
-    global _entering
-    _entering = threading.Lock()
+    global _entering, _pausing
+    _entering, _pausing = threading.Lock(), threading.Lock()
     _pausable.clear()
 
 
@@ -106,6 +107,7 @@ def host_lock(
     with contextlib.ExitStack() as stack:
         if alone:
             stack.enter_context(_entry(cancelled))
+            stack.enter_context(_pausing)
             for lock, paused in _pausable.items():
                 stack.enter_context(paused())
                 stack.callback(_share_again, lock, cancelled)
@@ -121,7 +123,7 @@ def host_lock(
 
 
 def _leave(lock: IO[bytes]) -> None:
-    with _entering:
+    with _pausing:
         del _pausable[lock]
 
 

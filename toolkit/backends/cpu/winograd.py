@@ -47,9 +47,8 @@ def applies(product: Product, isa: Isa) -> bool:
 def is_fastest(product: Product, isa: Isa) -> bool:
     """Wider dot products beat it, and so does a plain product where the transforms dominate."""
     first = schemes.families(product, isa)[0]
-    slow = first in ("float32", "scaled_int16") or (
-        first == "int8" and simd.widens_bytes(isa, 255, schemes.reach(product))
-    )
+    eight_bits = first == "int8" and product.b.dtype.bits == 8 and not simd.has_byte_dots(isa)
+    slow = first in ("float32", "scaled_int16") or eight_bits
     return slow and min(product.a.shape[-1], *product.sizes[:2]) >= _FEWEST_CHANNELS
 
 

@@ -12,11 +12,19 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from tuning_kernels import DOUBLE, NO_TAIL, doubled, doubling, doubling_arguments, normal
+from tuning_kernels import (
+    DOUBLE,
+    NO_TAIL,
+    doubled,
+    doubling,
+    doubling_arguments,
+    normal,
+    write_nothing_at,
+)
 
 import toolkit as tk
 from toolkit import plans
-from toolkit.backends.cpu import elementwise, runtime
+from toolkit.backends.cpu import runtime
 from toolkit.errors import BadConfig, BadType, BadValue, FileError
 from toolkit.tuning import machine, trials, tuned, work_groups
 from toolkit.tuning.search import search
@@ -149,15 +157,7 @@ def test_plain_calls_get_no_float16_sums_however_well_they_did(costs):
 
 
 def test_plain_calls_get_nothing_that_only_a_loose_tolerance_let_through(costs, monkeypatch):
-    real = elementwise.plan
-
-    def plan(work, config):
-        made = real(work, config)
-        if config.get("unroll") == 8:
-            made.run = lambda buffers: None
-        return made
-
-    monkeypatch.setattr(elementwise, "plan", plan)
+    write_nothing_at(monkeypatch, unroll=8)
     costs(lambda config: 0.01 if config["unroll"] == 8 else 0.02)
     found = tk.tune(tk.exp, normal(99), space={"unroll": [8]}, tolerance=math.inf)
     assert (found.verdict, found.stored) == ("faster", False) and unroll(normal(99)) != 8

@@ -11,10 +11,10 @@ import time
 
 import numpy as np
 import pytest
-from tuning_kernels import normal
+from tuning_kernels import normal, write_nothing_at
 
 import toolkit as tk
-from toolkit.backends.cpu import elementwise, runtime
+from toolkit.backends.cpu import runtime
 from toolkit.errors import BadFile, BadType, BadValue
 from toolkit.tuning import host
 from toolkit.tuning.runner import beats
@@ -113,15 +113,7 @@ def test_right_operations_pass(function, args, keywords):
 
 
 def test_a_toolkit_kernel_cannot_pass_on_the_last_ones_output(monkeypatch):
-    real = elementwise.plan
-
-    def plan(work, config):
-        made = real(work, config)
-        if config.get("unroll") == 2:
-            made.run = lambda buffers: None
-        return made
-
-    monkeypatch.setattr(elementwise, "plan", plan)
+    write_nothing_at(monkeypatch, unroll=2)
     whole = np.arange(77, dtype=np.int8)
     for x in (normal(77), whole):
         assert list(tk.sweep(tk.negative, x, space={"unroll": [1, 2]}).table.status) == [

@@ -3,6 +3,7 @@
 import numpy as np
 
 import toolkit as tk
+from toolkit.backends.cpu import elementwise
 
 DOUBLE = """
 kernel void twice(global float *a, global float *c) {
@@ -60,3 +61,16 @@ def doubled(a, c):
 def faults(*names):
     """A space of faults. The comment keeps two empty ones apart."""
     return {"FAULT": [f"{FAULTS[name]} /* {name} */" for name in names]}
+
+
+def write_nothing_at(monkeypatch, unroll):
+    """Break the CPU's elementwise kernels for one config."""
+    real = elementwise.plan
+
+    def plan(work, config):
+        made = real(work, config)
+        if config.get("unroll") == unroll:
+            made.run = lambda buffers: None
+        return made
+
+    monkeypatch.setattr(elementwise, "plan", plan)

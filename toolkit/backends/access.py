@@ -57,12 +57,17 @@ def sizes(layout: Layout) -> dict[str, int]:
     return {f"size{axis}": size for axis, size in enumerate(layout.shape)}
 
 
+def unravel(index: Value, sizes: Sequence[Index]) -> list[Value]:
+    """The coordinates of a row-major position; `sizes` leaves out the first axis."""
+    inner: list[Value] = []
+    for size in reversed(sizes):
+        index, inner = index // size, [index % size, *inner]
+    return [index, *inner]
+
+
 def coordinates(k: Builder, index: Value, rank: int) -> list[Value]:
     """Those of an element in the first `rank` axes of the row-major shape that `sizes` gave."""
-    at: list[Value] = []
-    for size in (k.parameter(f"size{axis}") for axis in range(rank - 1, 0, -1)):
-        at, index = [index % size, *at], index // size
-    return [index, *at][:rank]
+    return unravel(index, [k.parameter(f"size{axis}") for axis in range(1, rank)])[:rank]
 
 
 def storage(dtype: DType) -> Scalar:

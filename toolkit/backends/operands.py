@@ -7,20 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from ..dtypes import Affine, Scalar
 from ..kernel import BOOL, F32, I32, I64, Builder, Index, Type, Value
-from .access import Access, Run, storage
+from .access import Access, Run, storage, unravel
 from .product import Shapeless
 
 EPILOGUE_INPUTS = {"bias"} | {
     f"{name}_{table}" for name in ("a", "b", "bias", "out") for table in ("scale", "zero_point")
 }
-
-
-def unravel(index: Value, sizes: Sequence[Index]) -> list[Value]:
-    """The coordinates of a row-major position; `sizes` leaves out the first axis."""
-    inner: list[Value] = []
-    for size in reversed(sizes):
-        index, inner = index // size, [index % size, *inner]
-    return [index, *inner]
 
 
 class Operands:

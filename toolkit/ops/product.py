@@ -22,7 +22,7 @@ from ..tensor import Tensor
 from . import cast, elementwise, outputs
 from .calls import NO_FAILURE, launch_with_flag
 from .product_types import Options, Typing, resolve
-from .storage import borrow, empty, operands, scale_buffers
+from .storage import borrow, empty, operands, with_storage
 
 _Owner: TypeAlias = tuple[bool, bool]  # a product's `keeps` and `seven_bits`
 
@@ -263,7 +263,7 @@ def _in_steps(x: Tensor) -> Tensor:
     if not isinstance(x.dtype, Affine):
         return x
     dtype = x.dtype.with_scales(np.ones_like(x.dtype.scale), x.dtype.zero_point)
-    return Tensor(dtype, x.layout, (x.buffers[0], *scale_buffers(dtype, x.device)), None)
+    return with_storage(dtype, x.layout, x.buffers[0], owned=False)
 
 
 def _again(

@@ -16,9 +16,9 @@ from ...kernel import I32, Type
 from ...kernel.llvm import LLVMBuilder
 from ...layout import Axis, Layout, contiguous, layout
 from .. import access
-from ..access import Run
+from ..access import Run, unravel
 from ..host import allocate
-from ..operands import Operands, unravel
+from ..operands import Operands
 from ..product import Epilogue, Product, Shapeless
 from . import runtime
 

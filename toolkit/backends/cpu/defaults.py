@@ -53,10 +53,8 @@ def _tile(product: Product, isa: Isa, family: str, unpack: bool) -> tuple[int, i
         return rows, 2 if rows <= 4 else 1
     panels = least_waste(n, range(1, 5 if roomy else 3), schemes.lanes(isa, family))
     most = 6 if panels == 4 or not roomy else 8
-    if family.endswith("int16") and simd.crosses(
-        isa, product.sizes[2]
-    ):  # it has twice the operands
-        most = min(most, (isa.registers - 4) // panels - 2)
+    if family.endswith("int16") and simd.crosses(isa, product.sizes[2]):
+        most = min(most, (isa.registers - 4) // panels - 2)  # it holds twice the operands
     return least_waste(m, range(1, most + 1)), panels
 
 

@@ -14,8 +14,8 @@ from ...kernel import F32, I32, Index, Pointer, Type, Value, Variable
 from ...kernel.llvm import LLVMBuilder
 from ...sizes import ceil_div, round_up
 from .. import depthwise
-from ..access import Run
-from ..operands import EPILOGUE_INPUTS, Operands, unravel
+from ..access import Run, unravel
+from ..operands import EPILOGUE_INPUTS, Operands
 from ..product import Product, Shapeless, Window
 from . import runtime, schemes, simd, workspace
 from .defaults import even_blocks, least_waste

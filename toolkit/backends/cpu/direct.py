@@ -12,8 +12,8 @@ from ...kernel import F32, Index, Value, Variable
 from ...kernel.isa import Isa
 from ...kernel.llvm import LLVMBuilder
 from ...sizes import ceil_div, round_up
-from ..access import Run
-from ..operands import Operands, unravel
+from ..access import Run, unravel
+from ..operands import Operands
 from ..product import Product, Shapeless
 from . import runtime, schemes, workspace
 from .code_panels import Integers
@@ -124,8 +124,8 @@ def _in_floats(k: LLVMBuilder, product: Shapeless, rows: int, columns: int) -> N
 
 def _in_bytes(k: LLVMBuilder, product: Shapeless, rows: int, integers: Integers, span: int) -> None:
     operands, batch, first, stop = _task(k, product)
-    codes, across = CodeDots(k, operands, integers, span, rows), k.parameter("column_blocks")
-    with k.when((k.previous_task < 0) | (k.previous_task / across).ne(k.task / across)):
+    codes = CodeDots(k, operands, integers, span, rows)
+    with k.when(~workspace.has_rows(k)):
         codes.round_rows(batch)
     for n in k.range(first, stop):
         sums = k.array(F32, rows)

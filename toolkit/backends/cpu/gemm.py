@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ...kernel import U8, Pointer, Value
 from ...kernel.llvm import LLVMBuilder
-from ..access import Run
-from ..operands import EPILOGUE_INPUTS, Operands, unravel
+from ..access import Run, unravel
+from ..operands import EPILOGUE_INPUTS, Operands
 from ..product import Shapeless
 from . import amx
 from .byte_families import Bytes
@@ -20,7 +20,7 @@ from .code_panels import CodePanel
 from .families import Family, SplitBFloat16
 from .panels import Panel, Source, column_totals
 from .rows import Rows, packed_row
-from .workspace import area
+from .workspace import area, has_rows
 
 
 class Scheme(NamedTuple):
@@ -57,7 +57,6 @@ class _Task:
         self.operands, self.lanes = Operands(k, product), scheme.stored.lanes
         mc, nc, across = k.parameter("mc"), k.parameter("nc"), k.parameter("column_blocks")
         self.number, m_block, n_block = unravel(k.task, [k.parameter("row_blocks"), across])
-        self.has_rows = (k.previous_task >= 0) & (k.previous_task / across).eq(k.task / across)
         self.batch, self.m, self.n = self.operands.batch(self.number), m_block * mc, n_block * nc
         self.rows = k.min(mc, self.operands.M - self.m)
         self.columns = k.min(nc, self.operands.N - self.n)
@@ -177,7 +176,7 @@ class _Task:
 
 def gemm(k: LLVMBuilder, product: Shapeless, scheme: Scheme) -> None:
     task, depth, kc = _Task(k, product, scheme), k.parameter("depth"), k.parameter("kc")
-    with k.when(~task.has_rows):
+    with k.when(~has_rows(k)):
         Rows(k, task.operands, scheme.family).pack(task.batch, task.m, task.rows, scheme.rows)
     for start in k.range(0, k.max(depth, 1), kc):
         stop = k.min(start + kc, depth)

@@ -17,9 +17,9 @@ from ...kernel import F32, I32, U8, Pointer, Value
 from ...kernel.isa import Isa
 from ...kernel.llvm import LLVMBuilder
 from ...sizes import ceil_div, round_up
-from ..access import Run
+from ..access import Run, unravel
 from ..host import allocate
-from ..operands import EPILOGUE_INPUTS, Operands, unravel
+from ..operands import EPILOGUE_INPUTS, Operands
 from ..product import Product, Shapeless, keep
 from . import defaults, runtime, schemes, simd, workspace
 from .families import Family, Shorts

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ... import plans
-from ...kernel import U8, Index, Pointer
+from ...kernel import U8, Index, Pointer, Value
 from ...kernel.llvm import LLVMBuilder
-from ...sizes import round_up
+from ...sizes import ceil_div, round_up
 from ..host import allocate
 from .jit import Kernel
 from .runtime import Job
@@ -37,7 +37,7 @@ def memory(nbytes: int) -> np.ndarray:
 
 def odd_lines(nbytes: Any) -> int:
     """A stride that puts neighbours in different cache sets."""
-    return (-(-nbytes // 64) | 1) * 64
+    return (ceil_div(nbytes, 64) | 1) * 64
 
 
 def scalars(areas: Mapping[str, tuple[int, int]]) -> dict[str, int]:
@@ -54,6 +54,12 @@ def scalars(areas: Mapping[str, tuple[int, int]]) -> dict[str, int]:
 def area(k: LLVMBuilder, name: str, item: Index = 0) -> Pointer:
     start = k.worker * k.parameter("workspace_stride") + k.parameter(f"{name}_start")
     return k.buffer("workspace", U8) + (start + k.parameter(f"{name}_stride") * item)
+
+
+def has_rows(k: LLVMBuilder) -> Value:
+    """Whether this thread's last task had the same rows, which its workspace then still holds."""
+    across = k.parameter("column_blocks")
+    return (k.previous_task >= 0) & (k.previous_task / across).eq(k.task / across)
 
 
 class Plan(plans.Plan):

@@ -13,9 +13,9 @@ from ...dtypes import Affine, Block, DType, Scalar
 from ...kernel import U32, Index, Pointer, Type, Value
 from ...kernel.opencl import OpenCLBuilder, spell
 from ...layout import Layout
-from ..access import Access, Run, storage
+from ..access import Access, Run, storage, unravel
 from ..blocking import Blocking
-from ..operands import Operands, unravel
+from ..operands import Operands
 from ..product import Product
 
 
